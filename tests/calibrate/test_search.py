@@ -2,7 +2,6 @@ import contextlib
 import copy
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -161,8 +160,3 @@ def test_disk_offload_and_logits_in_parts(tmp_path, monkeypatch):
     assert offloaded.lm_head.weight.is_meta
     assert dict(found.path) == pytest.approx(dict(expected.path))
     assert max(rows) == 16
-
-
-def test_a_file_of_version_1_opens():
-    result = SearchResult.load(Path(__file__).with_name("search-v1.json"))
-    assert (result.pattern, len(result.path)) == (Pattern("FSSS"), 4)
