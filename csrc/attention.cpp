@@ -153,14 +153,14 @@ class Attention {
       const int64_t head = group.first_head + h;
       char* out = call_.out.at(group.batch, group.query, head);
       float& lse = *(float*)call_.lse.at(group.batch, group.query, head);
-      if (!has_keys || total.sum[h] == 0) {
+      if (!has_keys) {
         std::fill_n(out, v_dim_ * byte_size(call_.out.dtype), 0);
         lse = -std::numeric_limits<float>::infinity();
         continue;
       }
       const float sink = call_.sink.data ? std::exp(*(const float*)call_.sink.at(head) - total.max[h]) : 0.f;
-      runtime_.kernels.store_scaled(total.values + h * total.stride, v_dim_, 1 / (total.sum[h] + sink),
-                                    call_.out.dtype, out);
+      const float factor = total.sum[h] == 0 ? 0 : 1 / (total.sum[h] + sink);
+      runtime_.kernels.store_scaled(total.values + h * total.stride, v_dim_, factor, call_.out.dtype, out);
       lse = total.max[h] + std::log(total.sum[h]);
     }
   }

@@ -24,7 +24,7 @@ constexpr int64_t kSegment = 256;     // selected keys that share one softmax ma
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
 constexpr int64_t kMaxVectors = 4;    // inputs that `project` multiplies by a matrix in one pass
 constexpr int64_t kRowBlock = 64;     // matrix rows that it takes at a time
-constexpr int64_t kFilterStep = 256;  // scores filtered between two checks for a full candidate list
+constexpr int64_t kFilterStep = 256;  // scores filtered between two checks for a full shortlist
 
 // One strided row of an input. The stride is in bytes.
 struct Row {
@@ -82,9 +82,9 @@ struct Partial {
   int64_t stride;  // v_dim rounded up to kMaxLanes
 };
 
-// Keys of a row's scores, in position order. `ranks` are integers that order as the scores do.
-struct Candidates {
-  int32_t* ranks;
+// Keys of a row's scores, in position order. `sort_keys` are integers that order as the scores do.
+struct Shortlist {
+  int32_t* sort_keys;
   int32_t* positions;
   int64_t count;
 };
@@ -120,9 +120,9 @@ struct Kernels {
   Scoring int8;
   // The best `k` finite scores. `out` has room for `capacity` + kFilterStep + 4 * kMaxLanes entries,
   // and `capacity` exceeds k or is at least `count`.
-  void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Candidates& out);
+  void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Shortlist& out);
   // Cuts the list to its best `k`. It needs 4 * kMaxLanes entries of room past the end.
-  void (*keep_best)(Candidates& list, int64_t k);
+  void (*keep_best)(Shortlist& list, int64_t k);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
   // out = values * factor, as fp32 or bf16.
@@ -133,7 +133,7 @@ struct Kernels {
   // The same for a transposed matrix: out[i] = sum over r of inputs[i][r] * row r, padded to kMaxLanes.
   void (*combine)(const float* inputs, int64_t count, Row first, int64_t stride, int64_t rows, float* out);
   // Runs only multiply-adds on operands of 4, 2 or 1 bytes, and returns how many. 0 if the set has none such.
-  int64_t (*spin)(int64_t operand_bytes, int64_t rounds);
+  int64_t (*peak_flops)(int64_t operand_bytes, int64_t rounds);
 };
 
 namespace portable { extern const Kernels kernels; }

@@ -43,12 +43,13 @@ struct AttentionCall {
 };
 
 struct LinearCall {
-  Tensor x, weight;  // [G,M,K] with M at most kMaxVectors; fp32 or bf16 [G,N,K], contiguous along K or N
-  Tensor bias;       // [N], or absent, as it must be for a weight that is not contiguous along K
-  Tensor out;        // fp32 or bf16 [G,M,N]
+  Tensor x;       // [...,K] or [...,H,K], with at most kMaxVectors tokens
+  Tensor weight;  // fp32 or bf16 [N,K] or [H,N,K], contiguous along K or N
+  Tensor bias;    // [N], or absent, as it must be for a weight that is not contiguous along K
+  Tensor out;     // fp32 or bf16 [...,N] or [...,H,N]
 };
 
-struct SpinCall {
+struct PeakFlopsCall {
   Tensor out;  // int64 [tasks]: the multiply-adds that each did
   int64_t operand_bytes, rounds;
 };

@@ -41,15 +41,17 @@ class Runtime {
   template <class T>
   Slots<T> reserve(int64_t users, int64_t count) {
     const Slots<T> slots = {reinterpret_cast<std::uintptr_t>(scratch_) + reserved_, round_up(count * sizeof(T), 64)};
-    reserved_ += users * slots.bytes;
+    int64_t bytes;
+    too_large_ |= __builtin_mul_overflow(users, slots.bytes, &bytes) || bytes > kMaxScratch - reserved_;
+    reserved_ += too_large_ ? 0 : bytes;
     return slots;
   }
 
-  bool fits() const { return reserved_ <= capacity_; }
+  bool fits() const { return !too_large_ && reserved_ <= capacity_; }
   int64_t workers(int64_t tasks) const { return std::min(threads, tasks); }
 
-  // What an entry point returns: the scratch size, or -1 if the threads could not be run.
-  int64_t result() const { return failed_ ? -1 : reserved_; }
+  // What an entry point returns: the scratch size, -1 if the threads could not be run, or -2 if it is too large.
+  int64_t result() const { return too_large_ ? -2 : failed_ ? -1 : reserved_; }
 
   // Runs body(worker, task) for every task. Workers take tasks from a counter, since causal rows differ
   // in length. None waits for another, so they may equally run one after the other.
@@ -68,10 +70,12 @@ class Runtime {
   }
 
  private:
+  static constexpr int64_t kMaxScratch = int64_t{1} << 46;
+
   ParallelFor parallel_for_;
   char* scratch_;  // aligned to 64 bytes
   int64_t capacity_, reserved_ = 0;
-  bool failed_ = false;
+  bool failed_ = false, too_large_ = false;
 };
 
 }  // namespace ic

@@ -22,10 +22,10 @@ class Scorer {
   const int64_t queries, columns, group, groups;
 
   // Rows of scores lie `columns` apart.
-  Scorer(Runtime& runtime, const Indexer& indexer, int64_t columns, int64_t most_queries)
+  Scorer(Runtime& runtime, const Indexer& indexer, int64_t columns, int64_t max_queries)
       : queries(indexer.q.size[1]),
         columns(columns),
-        group(ceil_div(queries, ceil_div(queries, most_queries))),
+        group(ceil_div(queries, ceil_div(queries, max_queries))),
         groups(indexer.q.size[0] * ceil_div(queries, group)),
         in_(indexer),
         scoring_(indexer.int8 ? runtime.kernels.int8 : engine_for(runtime.kernels, indexer.q, indexer.k).scoring),
@@ -134,10 +134,10 @@ void select(Runtime& runtime, const SelectCall& call) {
   const int64_t rows = call.indexer.q.size[0] * call.indexer.q.size[1];
   int64_t keys = 1;  // an engine's block table is usually far wider than its longest request
   for (int64_t row = 0; row < rows; ++row) keys = std::max(keys, visible(call.indexer, row).end);
-  const int64_t most_group = std::clamp<int64_t>(kGroupScoreBytes / (keys * 4), 1, kMaxGroup);
-  const int64_t most_rows = runtime.threads * most_group;  // whose scores may be held at once
-  const bool split_keys = rows <= most_rows;
-  const int64_t group = split_keys ? most_group : std::min(most_group, ceil_div(rows, 4 * runtime.threads));
+  const int64_t max_group = std::clamp<int64_t>(kGroupScoreBytes / (keys * 4), 1, kMaxGroup);
+  const int64_t max_rows = runtime.threads * max_group;  // whose scores may be held at once
+  const bool split_keys = rows <= max_rows;
+  const int64_t group = split_keys ? max_group : std::min(max_group, ceil_div(rows, 4 * runtime.threads));
 
   const Scorer scorer(runtime, call.indexer, keys, group);
   const auto scores = runtime.reserve<float>(split_keys ? 1 : runtime.threads, (split_keys ? rows : group) * keys);

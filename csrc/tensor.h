@@ -13,13 +13,15 @@ constexpr int64_t byte_size(Dtype dtype) {
   return kSizes[int64_t(dtype)];
 }
 
-// Mirrored by `describe` in backends/native.py. Strides count elements. An absent tensor has no data.
+// Mirrored by `describe` in backends/native.py. Strides count elements. An absent tensor has no data,
+// and an absent axis has a size and a stride of 0.
 struct Tensor {
   char* data;
   Dtype dtype;
   int64_t size[4];
   int64_t stride[4];
 
+  int axes() const { return (size[0] > 0) + (size[1] > 0) + (size[2] > 0) + (size[3] > 0); }
   int64_t step(int axis) const { return stride[axis] * byte_size(dtype); }
 
   char* at(int64_t i, int64_t j = 0, int64_t k = 0) const {

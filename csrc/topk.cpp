@@ -8,13 +8,13 @@ void topk(Runtime& runtime, const TopkCall& call) {
   const Tensor& scores = call.scores;
   const int64_t queries = scores.size[1], keys = scores.size[2], rows = scores.size[0] * queries;
   // A shorter piece costs more to hand over and merge than it saves.
-  const int64_t least_piece = std::max<int64_t>(32768, 16 * call.selection.out.size[2]);
-  const int64_t pieces = std::max<int64_t>(1, std::min(runtime.threads / rows, keys / least_piece));
+  const int64_t min_piece = std::max<int64_t>(32768, 16 * call.selection.out.size[2]);
+  const int64_t pieces = std::max<int64_t>(1, std::min(runtime.threads / rows, keys / min_piece));
   const int64_t tasks = rows * pieces, workers = runtime.workers(tasks);
 
   const bool in_place = scores.dtype == Dtype::f32 && scores.stride[2] == 1;
   const auto widened = runtime.reserve<float>(workers, in_place ? 0 : ceil_div(keys, pieces));
-  const auto found = runtime.reserve<Candidates>(pieces > 1 ? tasks : 0, 1);
+  const auto found = runtime.reserve<Shortlist>(pieces > 1 ? tasks : 0, 1);
   const Selector selector(runtime, call.selection, keys, workers);
   if (!runtime.fits()) return;
 
@@ -40,7 +40,7 @@ void topk(Runtime& runtime, const TopkCall& call) {
   });
   runtime.run(rows, [&](int64_t, int64_t row) {
     const int64_t origin = piece_of(row, 0).begin;
-    Candidates best = *found[row * pieces];
+    Shortlist best = *found[row * pieces];
     for (int64_t piece = 1; piece < pieces; ++piece)
       selector.absorb(best, *found[row * pieces + piece], piece_of(row, piece).begin - origin);
     selector.write(row * pieces, best, origin, row);

@@ -5,8 +5,8 @@ namespace ic::IC_ISA {
 
 // exp(x) for x <= 0, to about one unit in the last place. NaN stays NaN, and results below 1e-37 are 0.
 IC_INLINE F exp_nonpositive(F x) {
-  constexpr float kLeast = -85.f, kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const F clamped = max(splat(kLeast), x);
+  constexpr float kMin = -85.f, kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const F clamped = max(splat(kMin), x);
   const F shifted = fma(clamped, splat(1.44269504f), splat(kRounder));
   const F n = shifted - kRounder;
   // ln 2 in two parts, the first short enough for its product with n to be exact.
@@ -14,7 +14,7 @@ IC_INLINE F exp_nonpositive(F x) {
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
   F series = splat(1.f / 5040);
   IC_UNROLL for (float term : kTaylor) series = fma(series, r, splat(term));
-  return select(x < kLeast, F{}, series * (F)(((U)shifted + 127) << 23));
+  return select(x < kMin, F{}, series * (F)(((U)shifted + 127) << 23));
 }
 
 // logits[key][head] for one panel of heads; a key's row is `width` vectors long.
@@ -37,23 +37,23 @@ void logits_panel(const F* panel, int64_t words, const char* const* rows, int64_
 // Replaces V columns of logits with exp(logit - max), joined into words along the key axis.
 template <class Operand, int V>
 void exponentiate(F* logits, int64_t count, int64_t width, float* max_out, float* sum_out) {
-  F most[V], sum[V];
+  F peak[V], sum[V];
   // Starting from a finite number keeps a segment whose logits are all -inf from becoming NaN.
-  IC_UNROLL for (int v = 0; v < V; ++v) most[v] = splat(-__FLT_MAX__), sum[v] = F{};
+  IC_UNROLL for (int v = 0; v < V; ++v) peak[v] = splat(-__FLT_MAX__), sum[v] = F{};
   for (int64_t key = 0; key < count; ++key)
-    IC_UNROLL for (int v = 0; v < V; ++v) most[v] = max(most[v], logits[key * width + v]);
+    IC_UNROLL for (int v = 0; v < V; ++v) peak[v] = max(peak[v], logits[key * width + v]);
 
   for (int64_t key = 0; key < count; key += Operand::kPerWord) {
     IC_UNROLL for (int v = 0; v < V; ++v) {
       F weights[Operand::kPerWord];
       IC_UNROLL for (int i = 0; i < Operand::kPerWord; ++i) {
-        weights[i] = key + i < count ? exp_nonpositive(logits[(key + i) * width + v] - most[v]) : F{};
+        weights[i] = key + i < count ? exp_nonpositive(logits[(key + i) * width + v] - peak[v]) : F{};
         sum[v] += weights[i];
       }
       logits[key / Operand::kPerWord * width + v] = Operand::join(weights);
     }
   }
-  IC_UNROLL for (int v = 0; v < V; ++v) store(max_out + v * kLanes, most[v]), store(sum_out + v * kLanes, sum[v]);
+  IC_UNROLL for (int v = 0; v < V; ++v) store(max_out + v * kLanes, peak[v]), store(sum_out + v * kLanes, sum[v]);
 }
 
 // out[head][column] = sum over keys of weights[key][head] * panel[key][column], for R heads.

@@ -5,10 +5,10 @@
 namespace ic::IC_ISA {
 
 // Rounds `values`, which have room for a whole last vector, to multiples of the scale that it returns.
-IC_INLINE float quantise(float* values, int64_t count, float levels, float least) {
+IC_INLINE float quantise(float* values, int64_t count, float levels, float min_amax) {
   constexpr float kRounder = 0x1.8p23f;
   for (int64_t i = count; i % kLanes; ++i) values[i] = 0;
-  I magnitudes = (I)splat(least);  // as integers they order as the floats do, and NaN is the greatest
+  I magnitudes = (I)splat(min_amax);  // as integers they order as the floats do, and NaN is the greatest
   for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, load<I>(values + i) & 0x7fffffff);
   int32_t bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits = magnitudes[lane] > bits ? magnitudes[lane] : bits;
@@ -16,9 +16,9 @@ IC_INLINE float quantise(float* values, int64_t count, float levels, float least
     for (int64_t i = 0; i < count; ++i) values[i] = 0;
     return __builtin_nanf("");
   }
-  const float most = load<float>(&bits), factor = levels / most;
+  const float amax = load<float>(&bits), factor = levels / amax;
   for (int64_t i = 0; i < count; i += kLanes) store(values + i, load<F>(values + i) * factor + kRounder - kRounder);
-  return most / levels;
+  return amax / levels;
 }
 
 struct Integer {

@@ -9,12 +9,12 @@ struct Constant {
   static constexpr int value = N;
 };
 
-// Calls body(Constant<n>) for a run-time n in 1..Most.
-template <int Most, class Body>
+// Calls body(Constant<n>) for a run-time n in 1..Max.
+template <int Max, class Body>
 IC_INLINE void with_constant(int64_t n, Body body) {
-  if constexpr (Most > 1)
-    if (n < Most) return with_constant<Most - 1>(n, body);
-  body(Constant<Most>{});
+  if constexpr (Max > 1)
+    if (n < Max) return with_constant<Max - 1>(n, body);
+  body(Constant<Max>{});
 }
 
 // Calls body(Constant<vectors>, first) for each panel of a run of `total` vectors.

@@ -12,7 +12,7 @@
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/topk.h"
-#include "kernels/spin.h"
+#include "kernels/peak_flops.h"
 
 namespace ic::IC_ISA {
 
@@ -31,6 +31,6 @@ constexpr const Engine* kBf16Engine = nullptr;
 
 const Kernels kernels = {
     IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer>, top, keep_best, merge, store_scaled, project, combine,
-    spin};
+    peak_flops};
 
 }  // namespace ic::IC_ISA

@@ -25,9 +25,9 @@ def test_each_instruction_set_runs_its_own_code(monkeypatch):
         assert name in backends.explain(torch.device("cpu"))["cpu"]
         lanes = 16 if "512" in name else 8 if "avx2" in name else 4
         sums = 16 if "512" in name or "neon" in name else 12
-        each = torch.get_num_threads() * lanes * sums
+        each = 2 * torch.get_num_threads() * lanes * sums
         has_int8, has_bf16 = name.endswith(("vnni", "dot", "bf16")), name.endswith("bf16")
-        assert [cpu.spin(size, 1) for size in (4, 2, 1)] == [each, 2 * each * has_bf16, 4 * each * has_int8]
+        assert [cpu.peak_flops(size, 1) for size in (4, 2, 1)] == [each, 2 * each * has_bf16, 4 * each * has_int8]
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

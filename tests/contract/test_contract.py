@@ -4,6 +4,7 @@ import torch
 import indexcache
 from indexcache.backends import cpu
 from indexcache.contract import CASES, Target
+from indexcache.contract.target import expect
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -24,6 +25,21 @@ def test_the_contract_catches_a_top_k_that_breaks_ties_as_torch_does(monkeypatch
     monkeypatch.setattr(cpu, "topk", careless)
     with pytest.raises(AssertionError):
         CASES["selection.ties_go_to_the_lower_index"](Target("cpu", torch.device("cpu")))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [
+        (torch.int64, [1]),
+        (torch.float32, [1]),
+        (torch.int32, [1.0]),
+        (torch.bfloat16, [1.0]),
+        (torch.int32, torch.ones(1)),
+    ],
+)
+def test_the_contract_catches_a_result_of_the_wrong_dtype(dtype, expected):
+    with pytest.raises(AssertionError, match="dtype"):
+        expect(torch.ones(1, dtype=dtype), expected)
 
 
 def test_the_contract_hands_kernels_junk_to_overwrite(monkeypatch):

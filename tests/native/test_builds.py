@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 from indexcache.backends import cpu, native
 from indexcache.contract import CASES, Target
@@ -65,21 +64,6 @@ def remote_target(request, start, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_contract(remote_target, name):
     CASES[name](remote_target)
-
-
-@torch.no_grad()
-def test_linear(remote_target):
-    for rng in remote_target.trials(24):
-        layer = nn.Linear(
-            rng.choice([1, 17, 300]), rng.choice([1, 130]), dtype=rng.choice([torch.float32, torch.bfloat16])
-        )
-        x = torch.randn(1, rng.randint(1, 4), layer.in_features).to(layer.weight.dtype)
-        out = x.new_empty(*x.shape[:2], layer.out_features)
-        cpu.linear(x, layer.weight[None], layer.bias, out)
-        transposed = torch.empty_like(out)
-        cpu.linear(x, layer.weight.mT.contiguous().mT[None], None, transposed)
-        torch.testing.assert_close(out, layer.double()(x.double()).to(x.dtype))
-        torch.testing.assert_close(transposed, (x.double() @ layer.weight.mT).to(x.dtype))
 
 
 @pytest.mark.parametrize(("model", "best"), [("cortex-a53", "neon"), ("neoverse-n1", "neon_dot"), ("max", "neon_bf16")])

@@ -28,6 +28,35 @@ def test_opcheck(batch, backend):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_opcheck_of_grouped_calls(batch):
+    ops, (q, _, weights) = torch.ops.indexcache, inputs(batch=batch)
+    k, v, bias = (torch.randn(*batch, *shape, requires_grad=True) for shape in ((30, 3, 8), (30, 3, 6), (5, 3)))
+    options, candidates = (None, None, None, None), torch.arange(3, 20).expand(*batch, 5, -1)
+    for op, arguments in (
+        (ops.index_scores, (q, k, weights, None, None, *options, False, bias, candidates)),
+        (ops.index_scores, (q, k, weights, None, None, *options, False, None, candidates)),
+        (ops.select, (q, k, weights, None, None, 4, False, 0, *options, False, bias, candidates)),
+        (ops.sparse_attention, (q, k, torch.randint(30, (*batch, 5, 3, 4)), 0.5, None, None, *options, v)),
+    ):
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_backward_ops_of_exported_graphs_return_three_gradients():
+    ops, (q, k, weights) = torch.ops.indexcache, (x.detach() for x in inputs())
+    scores, indices = indexcache.index_scores(q, k, weights), indexcache.select(q, k, weights, 4)
+    assert [x.shape for x in ops.index_scores_backward(scores, scores, q, k, weights)] == [
+        q.shape,
+        k.shape,
+        weights.shape,
+    ]
+    assert [x.shape for x in ops.sparse_attention_backward(q, weights, q, k, indices, 1.0, None)] == [
+        q.shape,
+        k.shape,
+        (3,),
+    ]
+
+
 def layer(q, k, weights):
     ends = indexcache.causal_ends(q.shape[1], start_pos=k.shape[1] - q.shape[1])
     row = torch.zeros((*q.shape[:2], 9), dtype=torch.int32)
@@ -35,7 +64,11 @@ def layer(q, k, weights):
     scores = indexcache.index_scores(q, k, weights)
     indexcache.topk(scores, 4, order="score", offset=1, out=row[..., 5:])
     out, lse = indexcache.sparse_attention(q, k, row, scale=0.3, v_dim=6)
-    return out.sum() + lse.sum() + scores.sum(), row
+    grouped = torch.stack([k, -k, 2 * k], 1).transpose(1, 2)
+    chosen = indexcache.select(q, grouped, weights, 3, bias=weights, candidates=indexcache.topk(scores, 9))
+    grouped_out, _ = indexcache.sparse_attention(q, grouped, chosen, v=grouped[..., 2:], scale=0.3)
+    biased = indexcache.index_scores(q, grouped, weights, bias=weights, candidates=chosen)
+    return out.sum() + lse.sum() + scores.sum() + grouped_out.sum() + biased.sum(), row
 
 
 @pytest.mark.parametrize(("compiler", "dynamic"), [("aot_eager", True), ("inductor", False)])

@@ -48,6 +48,8 @@ def test_only_the_named_slots_are_written():
         ({"format": "fp4"}, "format"),
         ({"format": "fp8_v4"}, "584"),
         ({"format": None}, "pages"),
+        ({"pages": CACHE.pages[:1].expand(3, 4, 12)}, "share memory"),
+        ({"pages": CACHE.pages[:, :, None]}, "'fp8' cannot hold groups"),
     ],
 )
 def test_a_bad_write_changes_nothing(change, cause):
@@ -78,6 +80,24 @@ def test_each_format_serves_its_own_ops():
         sparse_attention(Q, CACHE, torch.tensor([[0]]), scale=1.0)
     with pytest.raises(ValueError, match="int8 needs"):
         index_scores(Q, CACHE, W, int8=True)
+
+
+def test_paged_values_are_floats_under_the_table_of_the_keys():
+    keys, indices = PagedCache(torch.ones(3, 4, 2, 8), CACHE.block_table), torch.tensor([[0]])
+    values = PagedCache(keys.pages * 2, keys.block_table.clone())
+    assert sparse_attention(Q, keys, indices, v=values, scale=1.0)[0].unique() == 2
+    for v, cause in (
+        (keys.pages, "PagedCache"),
+        (CACHE, "'fp8' cannot hold values"),
+        (dataclasses.replace(values, block_table=torch.tensor([[0, 2]])), "block_table"),
+        (dataclasses.replace(values, requests=torch.tensor([0])), "requests"),
+        (dataclasses.replace(values, pages=keys.pages[:2]), "v must have shape"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=cause):
+            sparse_attention(Q, keys, indices, v=v, scale=1.0)
+    latents = PagedCache(torch.zeros(3, 4, 584, dtype=torch.uint8), keys.block_table, "fp8_v4")
+    with pytest.raises(ValueError, match="v cannot go with format 'fp8_v4'"):
+        sparse_attention(torch.ones(1, 2, 512), latents, indices, v=values, scale=1.0)
 
 
 def test_gradients_are_refused_rather_than_dropped():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends import native
-from indexcache.backends.interface import UNVALIDATED, Indexer
+from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
 from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
 
@@ -55,9 +55,8 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
     native.call("select", _describe_indexer(indexer) + native.describe(out) + struct.pack("=qq", offset, best_first))
 
 
-def sparse_attention(
-    q: Tensor, kv: Keys, indices: Tensor, scale: float, sink: Tensor | None, out: Tensor, lse: Tensor
-) -> None:
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+    q, kv, indices, scale, sink, _ = attention
     sink = None if sink is None else sink.float()
     result = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
     packed = native.describe(q, indices, sink, result, lse) + describe_keys(kv) + struct.pack("=d", scale)
@@ -67,22 +66,22 @@ def sparse_attention(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`x` [G,M,K] times `weight` [G,N,K]. Not an op: models/linear.py says what it takes and when."""
+    """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]. ops/linear.py says what it takes."""
     native.call("linear", native.describe(x, weight, bias, out))
 
 
-def spin(operand_bytes: int, rounds: int) -> int:
-    """Keeps every thread busy with bare multiply-adds, and returns how many it did. For the benchmark."""
+def peak_flops(operand_bytes: int, rounds: int) -> int:
+    """Keeps every thread busy with bare multiply-adds, and returns the FLOPs that it did. For the benchmark."""
     counts = torch.empty(torch.get_num_threads(), dtype=torch.int64)
-    native.call("spin", native.describe(counts) + struct.pack("=qq", operand_bytes, rounds))
-    return int(counts.sum())
+    native.call("peak_flops", native.describe(counts) + struct.pack("=qq", operand_bytes, rounds))
+    return 2 * int(counts.sum())
 
 
 def describe_keys(keys: Keys) -> bytes:
     number = 0 if keys.format is None else FORMATS[keys.format].number
-    return native.describe(*keys[:3]) + struct.pack("=qqq", number, keys.size, keys.scale_bytes)
+    return native.describe(*keys[:3]) + struct.pack("=qqq", number, keys.head_dim, keys.scale_bytes)
 
 
 def _describe_indexer(indexer: Indexer) -> bytes:
-    q, keys, weights, starts, ends, int8 = indexer
+    q, keys, weights, starts, ends, int8, _, _ = indexer
     return native.describe(q, weights, starts, ends) + describe_keys(keys) + struct.pack("=q", int8)

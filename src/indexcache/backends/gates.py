@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 DISABLE_VARIABLE = "INDEXCACHE_DISABLE"
 
-# For each back end and step of DSA, the kernels that can do it. One is enough.
+# For each back end and step, the kernels that can do it. One is enough.
 KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
-    "cpu": {"scores": ("cpu.scores",), "topk": ("cpu.topk",), "attention": ("cpu.attention",)},
+    "cpu": {
+        "scores": ("cpu.scores",),
+        "topk": ("cpu.topk",),
+        "attention": ("cpu.attention",),
+        "linear": ("cpu.linear",),
+    },
     "triton": {
         "scores": ("triton.scores",),
         "topk": ("triton.topk_row", "triton.topk_split"),
@@ -28,6 +33,7 @@ class Work(NamedTuple):
     k: int = 0
     queries: int = 0  # T: a decode step with one speculative token has 2
     row_bytes: int = 0  # of an attention row, as it is multiplied
+    grouped: bool = False  # whether it has groups of keys, separate values, a bias or candidates
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Gate:
     k: Container[int] | None = None
     queries: Container[int] | None = None
     row_bytes: Container[int] | None = None
+    grouped: Container[bool] | None = None
 
     def bars(self, kernel: str, architecture: str, work: Work | None) -> bool:
         """Without `work`, whether it bars some call on this architecture."""
@@ -50,9 +57,12 @@ class Gate:
 
 
 GATES = [
+    Gate("cpu", "it has no kernels for groups, v, bias or candidates", grouped={True}),
     Gate("triton", "Triton needs Ampere or later", architecture={f"sm_{n}" for n in range(80)}),
     Gate("triton.attention", "rows over 2,304 bytes overflow shared memory", row_bytes=range(2305, sys.maxsize)),
     Gate("metal", "SIMD-group matrices need Apple silicon", architecture={"x86_64"}),
+    Gate("triton", "it has no kernels for groups, v, bias or candidates", grouped={True}),
+    Gate("metal", "it has no kernels for groups, v, bias or candidates", grouped={True}),
 ]
 
 
@@ -70,6 +80,8 @@ def barred(kernel: str, architecture: str, work: Work | None) -> str | None:
 def refusal(backend: str, architecture: str, work: Work) -> str | None:
     """Why some step of the work has no kernel."""
     for step in work.steps:
+        if step not in KERNELS[backend]:
+            return f"it has no {step} kernel"
         reasons = {kernel: barred(kernel, architecture, work) for kernel in KERNELS[backend][step]}
         if all(reasons.values()):
             return "; ".join(f"{kernel}: {why}" for kernel, why in reasons.items())

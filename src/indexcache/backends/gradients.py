@@ -3,61 +3,122 @@
 import torch
 from torch import Tensor
 
+from indexcache.backends.interface import Attention, Indexer
 from indexcache.backends.reference import attention_weights
-from indexcache.backends.tiles import KEY_TILE, gather_rows, own_precision, query_tiles, spans
+from indexcache.backends.tiles import (
+    KEY_TILE,
+    attention_elements,
+    gather_rows,
+    own_precision,
+    query_tiles,
+    scoring_elements,
+    spans,
+)
 from indexcache.cache.keys import Keys
 
 
 @own_precision
-def index_scores(grad: Tensor, scores: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of `q`, `k` and `weights`. A score of -inf is a constant, and passes none."""
-    grad_q, grad_k, grad_weights = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, weights))
-    heads, size = q.shape[-2:]
-    for batch, queries in query_tiles(q, heads * (size + min(k.shape[1], KEY_TILE))):
-        q_tile, weights_tile = _finite(q[batch, queries]), _finite(weights[batch, queries])
-        for keys in spans(k.shape[1], KEY_TILE):
-            k_tile = _finite(k[batch, keys])
-            live = scores[batch, queries, None, keys].isfinite()
-            upstream = grad[batch, queries, None, keys].where(live, 0)
-            active = (q_tile @ k_tile.mT).relu_().where(live, 0)
-            grad_weights[batch, queries] += (active * upstream).sum(-1)
-            grad_dots = (upstream * weights_tile[..., None]).where(active > 0, 0)
-            grad_q[batch, queries] += grad_dots @ k_tile
-            grad_k[batch, keys] += grad_dots.flatten(0, 1).mT @ q_tile.flatten(0, 1)
-    return grad_q, grad_k, grad_weights
+def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of `q`, `k`, `weights` and `bias`. A score of -inf is a constant, and passes none."""
+    q, keys, weights = indexer.q, indexer.keys, indexer.weights
+    grad_q, grad_k, grad_weights, grad_bias = map(_zeros_like, (q, keys.pages, weights, weights))
+    if keys.is_empty:
+        return grad_q, grad_k, grad_weights, grad_bias
+
+    for group in range(keys.groups):
+        heads = keys.heads_of(group, q.shape[2])
+        k, group_grad_k = keys.group(group), Keys(grad_k).group(group).pages
+        for batch, queries in query_tiles(q, scoring_elements(indexer)):
+            tile = batch, queries, heads
+            q_tile, weights_tile = _finite(q[tile]), _finite(weights[tile])
+            for columns in spans(indexer.columns, KEY_TILE):
+                chosen = None if indexer.candidates is None else indexer.candidates[batch, queries, columns]
+                rows = _finite(k.pages[batch, columns] if chosen is None else k.read(batch, chosen)[0])
+                dots = q_tile @ rows.mT
+                if indexer.bias is not None:
+                    dots += _finite(indexer.bias[tile])[..., None]
+
+                live = scores[batch, queries, None, columns].isfinite()
+                upstream = grad[batch, queries, None, columns].where(live, 0)
+                active = dots.relu_().where(live, 0)
+                grad_weights[tile] += (active * upstream).sum(-1)
+                grad_dots = (upstream * weights_tile[..., None]).where(active > 0, 0)
+                grad_bias[tile] += grad_dots.sum(-1)
+                grad_q[tile] += grad_dots @ rows
+                if chosen is None:
+                    group_grad_k[batch, columns] += grad_dots.flatten(0, 1).mT @ q_tile.flatten(0, 1)
+                else:
+                    _scatter(group_grad_k[batch], chosen, live[:, 0], grad_dots.mT @ q_tile)
+    return grad_q, grad_k, grad_weights, grad_bias
 
 
 @own_precision
-def sparse_attention(*tensors: Tensor, scale: float, sink: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """From `grad_out, grad_lse, q, kv, indices`, the gradients of `q`, `kv` and `sink`."""
-    grad_out, grad_lse, q, kv, indices = tensors
-    heads, size = q.shape[-2:]
-    keys, v_dim = kv.shape[1], grad_out.shape[-1]
-    grad_q, grad_kv, grad_sink = q.new_zeros(q.shape), grad_lse.new_zeros(kv.shape), grad_lse.new_zeros(heads)
-    if not (keys and indices.numel()):
-        return grad_q, grad_kv, grad_sink
+def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of `q`, `kv`, `sink` and `v`. Without `v`, the last is that of `kv` again."""
+    q, keys = attention.q, attention.keys
+    grad_q, grad_kv, grad_sink = q.new_zeros(q.shape), _zeros_like(keys.pages), grad_lse.new_zeros(q.shape[2])
+    grad_v = grad_kv if attention.v is None else _zeros_like(attention.v)
+    if not keys.is_empty and attention.indices.numel():
+        for group in range(keys.groups):
+            heads = keys.heads_of(group, q.shape[2])
+            _add_attention_gradients(
+                attention.group(group),
+                grad_out[:, :, heads],
+                grad_lse[:, :, heads],
+                grad_q=grad_q[:, :, heads],
+                grad_kv=Keys(grad_kv).group(group).pages,
+                grad_sink=grad_sink[heads],
+                grad_v=Keys(grad_v).group(group).pages,
+            )
+    return grad_q, grad_kv, grad_sink, grad_v
 
-    for batch, queries in query_tiles(q, (indices.shape[-1] + heads) * (heads + size)):
+
+def _add_attention_gradients(
+    attention: Attention,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    *,
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_sink: Tensor,
+    grad_v: Tensor,
+) -> None:
+    """For one group."""
+    q, keys, indices, scale, sink, v = attention
+    v_dim = grad_out.shape[-1]
+    for batch, queries in query_tiles(q, attention_elements(attention)):
         chosen = indices[batch, queries]
-        rows, valid = gather_rows(Keys(kv), batch, chosen, torch.float32)
+        rows, valid = gather_rows(keys, batch, chosen, torch.float32)
+        values = rows if v is None else gather_rows(attention.values, batch, chosen, torch.float32)[0]
         q_tile, upstream = q[batch, queries].float(), grad_out[batch, queries].float()
         softmax, lse = attention_weights(q_tile, rows, valid, scale, None)
         # A sink scales the whole softmax by the keys' share of the denominator.
         share = torch.ones_like(lse) if sink is None else (lse - sink).sigmoid().where(lse.isfinite(), 0)
         weights = softmax * share[..., None]
 
-        grad_weights = upstream @ rows[..., :v_dim].mT
+        grad_weights = upstream @ values[..., :v_dim].mT
         mean = (weights * grad_weights).sum(-1)
         grad_sink -= (mean * (1 - share)).sum(0)
         grad_logits = weights * (grad_weights - mean[..., None]) + softmax * grad_lse[batch, queries, :, None]
         grad_logits = grad_logits.mul_(scale).where(valid[:, None], 0)
 
         grad_q[batch, queries] = grad_logits @ rows
-        grad_rows = grad_logits.mT @ q_tile
-        grad_rows[..., :v_dim] += weights.mT @ upstream
-        grad_rows.masked_fill_(~valid[..., None], 0)
-        grad_kv[batch].index_add_(0, chosen.where(valid, 0).flatten().long(), grad_rows.flatten(0, 1))
-    return grad_q, grad_kv, grad_sink
+        grad_rows, grad_values = grad_logits.mT @ q_tile, weights.mT @ upstream
+        if v is None:
+            grad_rows[..., :v_dim] += grad_values
+        else:
+            _scatter(grad_v[batch, :, :v_dim], chosen, valid, grad_values)
+        _scatter(grad_kv[batch], chosen, valid, grad_rows)
+
+
+def _scatter(total: Tensor, indices: Tensor, valid: Tensor, rows: Tensor) -> None:
+    """Adds the `valid` [T,K] `rows` [T,K,D] to `total` [S,D]. It overwrites the others with zero."""
+    rows.masked_fill_(~valid[..., None], 0)
+    total.index_add_(0, indices.where(valid, 0).flatten().long(), rows.flatten(0, 1))
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(tensor.shape, dtype=torch.float32)
 
 
 def _finite(tensor: Tensor) -> Tensor:

@@ -13,15 +13,16 @@ from torch import Tensor
 
 import indexcache
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 ISA_VARIABLE = "INDEXCACHE_CPU_ISA"
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4, torch.uint8: 5}
 
 _FILE = "libindexcache.so"
-_OPS = ("index_scores", "topk", "select", "sparse_attention", "linear", "spin")
-# ic::Tensor for each rank: address, dtype, four sizes and four strides.
-_LAYOUTS = {rank: struct.Struct(f"=Qq{rank}q{32 - 8 * rank}x{rank}q{32 - 8 * rank}x") for rank in (1, 2, 3, 4)}
+_OPS = ("index_scores", "topk", "select", "sparse_attention", "linear", "peak_flops")
+# ic::Tensor for each number of axes: address, dtype, four sizes and four strides.
+_LAYOUTS = {axes: struct.Struct(f"=Qq{axes}q{32 - 8 * axes}x{axes}q{32 - 8 * axes}x") for axes in (1, 2, 3, 4)}
 _ABSENT = bytes(_LAYOUTS[4].size)
+_THREADS_FAILED, _TOO_LARGE = -1, -2  # what an op returns in place of a size
 _KEPT_SCRATCH = 4 << 20  # a calling thread keeps up to this much, which spares a decode step its allocations
 
 
@@ -110,5 +111,7 @@ def call(name: str, packed: bytes) -> None:
         if needed <= _KEPT_SCRATCH:
             _scratch.owner, _scratch.address, _scratch.capacity = owner, address, needed
         needed = op(*arguments, address, needed)
-    if needed < 0:
+    if needed == _TOO_LARGE:
+        raise ValueError(f"the inputs of {name} are too large: its scratch memory could not be addressed")
+    if needed == _THREADS_FAILED:
         raise RuntimeError(f"torch could not run the threads of {name}")

@@ -9,10 +9,18 @@ import math
 import torch
 from torch import Tensor
 
-from indexcache.backends.interface import Indexer
-from indexcache.backends.tiles import KEY_TILE, gather_rows, own_precision, query_tiles, request_tiles, spans
+from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.tiles import (
+    KEY_TILE,
+    attention_elements,
+    gather_rows,
+    own_precision,
+    query_tiles,
+    request_tiles,
+    scoring_elements,
+    spans,
+)
 from indexcache.cache import int8
-from indexcache.cache.keys import Keys
 
 
 def refusal(device: torch.device) -> str | None:
@@ -28,23 +36,27 @@ def summary(device: torch.device) -> str:
 
 
 def index_scores(indexer: Indexer, out: Tensor) -> None:
-    q, length = indexer.q, indexer.keys.length
-    heads, size = q.shape[-2:]
-    for batch, queries, request in request_tiles(q, indexer.keys, heads * (size + min(length, KEY_TILE))):
-        for keys in spans(length, KEY_TILE):
-            scores = _score_tile(q[batch, queries], indexer.weights[batch, queries], indexer, request, keys)
-            visible = _visible(indexer.starts, indexer.ends, batch, queries, keys, q.device)
-            out[batch, queries, keys] = scores.where(visible, -math.inf)
+    score_tile = _int8_tile if indexer.int8 else _floating_tile
+    for batch, queries, request in request_tiles(indexer.q, indexer.keys, scoring_elements(indexer)):
+        for columns in spans(indexer.columns, KEY_TILE):
+            if indexer.candidates is None:
+                positions = torch.arange(columns.start, columns.stop, device=out.device)
+            else:
+                positions = indexer.candidates[batch, queries, columns]
+            scores = score_tile(positions, indexer, (batch, queries), request)
+            visible = _visible(indexer.starts, indexer.ends, batch, queries, positions)
+            out[batch, queries, columns] = scores.where(scores.isfinite() & visible, -math.inf)
 
 
 def topk(
     scores: Tensor, starts: Tensor | None, ends: Tensor | None, best_first: bool, offset: int, out: Tensor
 ) -> None:
     keys, top_k = scores.shape[-1], out.shape[-1]
+    positions = torch.arange(keys, device=out.device)
     out.fill_(-1)
     for batch, queries in query_tiles(scores, 4 * keys):
         rows = scores[batch, queries].float() + 0.0  # -0 becomes +0
-        eligible = rows.isfinite() & _visible(starts, ends, batch, queries, slice(0, keys), rows.device)
+        eligible = rows.isfinite() & _visible(starts, ends, batch, queries, positions)
         # torch.topk breaks ties as it pleases; a stable sort gives them to the lower column.
         best, columns = rows.where(eligible, -math.inf).sort(descending=True, stable=True)
         columns = columns[:, :top_k].where(best[:, :top_k].isfinite(), keys)
@@ -54,58 +66,93 @@ def topk(
 
 
 def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    for batch, queries in query_tiles(out, indexer.keys.length):
+    for batch, queries in query_tiles(out, indexer.columns):
         rows = slice(batch, batch + 1), queries
-        scores = out.new_empty((*out[rows].shape[:2], indexer.keys.length), dtype=torch.float32)
-        index_scores(indexer.part(*rows), scores)
-        topk(scores, None, None, best_first, offset, out[rows])
+        part, chosen = indexer.part(*rows), out[rows]
+        scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
+        index_scores(part, scores)
+        topk(scores, None, None, best_first, 0, chosen)
+        columns = chosen if part.candidates is None else part.candidates.gather(-1, chosen.clamp_min(0).long())
+        chosen.copy_((columns + offset).where(chosen >= 0, -1))
 
 
-@own_precision
-def sparse_attention(
-    q: Tensor, kv: Keys, indices: Tensor, scale: float, sink: Tensor | None, out: Tensor, lse: Tensor
-) -> None:
-    heads, size = q.shape[-2:]
-    for batch, queries, request in request_tiles(q, kv, (indices.shape[-1] + heads) * (heads + size)):
-        rows, valid = gather_rows(kv, request, indices[batch, queries], _wide(q))
-        weights, lse[batch, queries] = attention_weights(q[batch, queries].to(rows.dtype), rows, valid, scale, sink)
-        out[batch, queries] = weights @ rows[..., : out.shape[-1]]
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+    for group in range(attention.keys.groups):
+        heads = attention.keys.heads_of(group, out.shape[2])
+        _attend(out[:, :, heads], lse[:, :, heads], attention.group(group))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
+    for rows in spans(weight.shape[-2], KEY_TILE):
+        sums = (weight[..., rows, :].double() @ x.double()[..., None])[..., 0]
+        out[..., rows] = sums if bias is None else sums + bias[rows]
 
 
 def attention_weights(
     q: Tensor, rows: Tensor, valid: Tensor, scale: float, sink: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The softmax [T,H,K] and log-sum-exp [T,H] of `q` [T,H,D] over its `valid` [T,K] `rows` [T,K,D]."""
-    logits = (q @ rows.mT * scale).where(valid[:, None], -math.inf)
+    dots = _with_fp32_range(q @ rows.mT)
+    logits = _with_fp32_range(dots * scale).where(valid[:, None], -math.inf)
     lse = logits.logsumexp(-1)
+    lse = lse.where(lse != math.inf, math.nan)
     denominator = lse if sink is None else lse.logaddexp(sink.to(lse.dtype))
     return (logits - denominator.where(lse != -math.inf, 0)[..., None]).exp(), lse
 
 
 @own_precision
-def _score_tile(q: Tensor, weights: Tensor, indexer: Indexer, request: int, keys: slice) -> Tensor:
-    positions = torch.arange(keys.start, keys.stop, device=q.device)
-    if indexer.int8:
-        codes, scales, exists = indexer.keys.read_int8(request, positions)
-        scores = narrow = int8.scores(int8.quantise_query(q, weights), codes, scales)
-    else:
-        k, exists = indexer.keys.read(request, positions)
-        scores, narrow = _formula(q, k, weights, _wide(q)).float(), _formula(q, k, weights, torch.float32)
-    return scores.where(scores.isfinite() & narrow.isfinite() & exists, -math.inf)  # overflow is fp32's
+def _attend(out: Tensor, lse: Tensor, attention: Attention) -> None:
+    """For one group."""
+    q, keys, indices, scale, sink, v = attention
+    for batch, queries, request in request_tiles(q, keys, attention_elements(attention)):
+        chosen = indices[batch, queries]
+        rows, valid = gather_rows(keys, request, chosen, _wide(q))
+        values = rows if v is None else gather_rows(attention.values, request, chosen, rows.dtype)[0]
+        weights, lse[batch, queries] = attention_weights(q[batch, queries].to(rows.dtype), rows, valid, scale, sink)
+        out[batch, queries] = weights @ values[..., : out.shape[-1]]
 
 
-def _formula(q: Tensor, k: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    dots = q.to(dtype) @ k.to(dtype).mT
-    # 0 * dots is NaN where a dot is infinite, which ReLU alone would hide for -inf.
-    return ((dots.relu() + 0 * dots) * weights.to(dtype)[..., None]).sum(-2)
+@own_precision
+def _floating_tile(positions: Tensor, indexer: Indexer, rows: tuple[int, slice], request: int) -> Tensor:
+    """The scores of the keys at `positions`, [S] or [T,C]. One that must be -inf is anything but finite."""
+    q, keys, weights = indexer.q[rows], indexer.keys, indexer.weights[rows]
+    sums = {dtype: q.new_zeros((), dtype=dtype) for dtype in (_wide(q), torch.float32)}  # overflow is fp32's
+    for group in range(keys.groups):
+        heads = keys.heads_of(group, q.shape[1])
+        k, exists = keys.group(group).read(request, positions)
+        for dtype, total in sums.items():
+            dots = q[:, heads].to(dtype) @ k.to(dtype).mT
+            if indexer.bias is not None:
+                dots += indexer.bias[rows][:, heads, None]
+            # 0 * dots is NaN where a dot is infinite, which ReLU alone would hide for -inf.
+            sums[dtype] = total + ((dots.relu() + 0 * dots) * weights[:, heads, None].to(dtype)).sum(-2)
+    return sums[_wide(q)].float().where(sums[torch.float32].isfinite() & exists, math.nan)
 
 
-def _visible(
-    starts: Tensor | None, ends: Tensor | None, batch: int, queries: slice, keys: slice, device: torch.device
-) -> Tensor:
-    columns = torch.arange(keys.start, keys.stop, device=device)
-    after = columns >= (0 if starts is None else starts[batch, queries, None])
-    return after if ends is None else after & (columns < ends[batch, queries, None])
+@own_precision
+def _int8_tile(positions: Tensor, indexer: Indexer, rows: tuple[int, slice], request: int) -> Tensor:
+    """As `_floating_tile`."""
+    q, keys, weights = indexer.q[rows], indexer.keys, indexer.weights[rows]
+    query = int8.quantise_query(q, weights)
+    bias = None if indexer.bias is None else int8.quantise_bias(q, weights, indexer.bias[rows])
+    by_group = []
+    for group in range(keys.groups):
+        codes, scales, exists = keys.group(group).read_int8(request, positions)
+        by_group.append(int8.group_scores(query, bias, keys.heads_of(group, q.shape[1]), codes, scales))
+    scores = sum(by_group[1:], start=by_group[0])
+    return (scores if bias is None else scores + bias.offset[:, None]).where(exists, math.nan)
+
+
+def _visible(starts: Tensor | None, ends: Tensor | None, batch: int, queries: slice, positions: Tensor) -> Tensor:
+    after = positions >= (0 if starts is None else starts[batch, queries, None])
+    return after if ends is None else after & (positions < ends[batch, queries, None])
+
+
+def _with_fp32_range(values: Tensor) -> Tensor:
+    """Infinite where fp32 would overflow."""
+    narrow = values.float()
+    return values.where(narrow.isfinite(), narrow)
 
 
 def _wide(like: Tensor) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from indexcache.backends.interface import Attention, Indexer
 from indexcache.cache.keys import Keys
 
 TILE_ELEMENTS = 1 << 20  # in a tile's largest temporary, unless a single query needs more
@@ -28,10 +29,10 @@ def query_tiles(like: Tensor, elements_per_query: int) -> Iterator[tuple[int, sl
             yield batch, queries
 
 
-def row_blocks(like: Tensor, most_rows: int) -> Iterator[tuple[slice, slice]]:
+def row_blocks(like: Tensor, max_rows: int) -> Iterator[tuple[slice, slice]]:
     """Batches and queries that cover `like` [B,T,...]. Each block of a contiguous tensor is contiguous."""
     batch, queries = like.shape[:2]
-    return itertools.product(spans(batch, max(1, most_rows // queries)), spans(queries, max(1, most_rows)))
+    return itertools.product(spans(batch, max(1, max_rows // queries)), spans(queries, max(1, max_rows)))
 
 
 def request_tiles(like: Tensor, keys: Keys, elements_per_query: int) -> Iterator[tuple[int, slice, int]]:
@@ -45,6 +46,21 @@ def request_tiles(like: Tensor, keys: Keys, elements_per_query: int) -> Iterator
             stop = start + len(list(run))
             yield batch, slice(start, stop), request
             start = stop
+
+
+def scoring_elements(indexer: Indexer) -> int:
+    """What each query adds to the temporaries of one group and KEY_TILE keys."""
+    heads, head_dim = indexer.q.shape[2:]
+    columns = min(indexer.columns, KEY_TILE)
+    own_rows = 0 if indexer.candidates is None else columns * head_dim
+    return heads * head_dim + heads // indexer.keys.groups * columns + own_rows
+
+
+def attention_elements(attention: Attention) -> int:
+    """What each query adds to the temporaries of an ungrouped call."""
+    heads, head_dim = attention.q.shape[2:]
+    width = head_dim + (0 if attention.v is None else attention.v.shape[-1])
+    return (attention.indices.shape[-1] + heads) * (heads + width)
 
 
 def gather_rows(kv: Keys, request: int, indices: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

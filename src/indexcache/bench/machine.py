@@ -39,11 +39,11 @@ def _matmul(setting: Setting) -> list[Result]:
 
 
 def _bandwidth(setting: Setting) -> list[Result]:
-    matrix = torch.ones(1, 64 if setting.quick else 65536, 4096, device=setting.device)
+    matrix = torch.ones(64 if setting.quick else 65536, 4096, device=setting.device)
     contenders: dict[str, Callable[[Any], Any]] = {"torch.sum": lambda _: matrix.sum()}
     if instruction_sets(setting):
-        out = matrix.new_empty(1, 1, matrix.shape[1])
-        contenders["matrix times vector"] = lambda _: cpu.linear(matrix[:, :1], matrix, None, out)
+        out = matrix.new_empty(len(matrix))
+        contenders["matrix times vector"] = lambda _: cpu.linear(matrix[0], matrix, None, out)
     seconds = setting.race(contenders, [None])
     return [Result("reading memory", f"{matrix.nbytes >> 20} MiB", seconds, moved_bytes=matrix.nbytes)]
 
@@ -54,8 +54,8 @@ def _instruction_peaks(setting: Setting) -> list[Result]:
     kinds += [("avx2", "fp32", 4)] * ("avx2" in instruction_sets(setting) and best != "avx2")
     results = []
     for name, kind, size in kinds:
-        run = partial(on_instruction_set, name, partial(cpu.spin, size))
-        if count := run(rounds):
+        run = partial(on_instruction_set, name, partial(cpu.peak_flops, size))
+        if flops := run(rounds):
             seconds = setting.race({"bare multiply-adds": run}, [rounds])
-            results.append(Result("instruction peak", f"{name}, {kind}", seconds, 2 * count))
+            results.append(Result("instruction peak", f"{name}, {kind}", seconds, flops))
     return results

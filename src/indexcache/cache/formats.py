@@ -22,7 +22,7 @@ class Format:
     number: int  # ic::Format in csrc/kernels.h
     for_indexer: bool
     token_bytes: str  # for messages
-    size: Callable[[int], int]  # elements in a row of so many bytes, or 0 if there is no such row
+    head_dim: Callable[[int], int]  # elements in a row of so many bytes, or 0 if there is no such row
     scale_bytes: Callable[[int], int]  # for a row of so many elements
     encode: Callable[[Tensor, bool], tuple[Tensor, Tensor]]  # fp32 rows and `ue8m0` to bytes of data and of scales
     decode: Callable[[Tensor, Tensor], Tensor]  # and back
@@ -30,7 +30,7 @@ class Format:
     def split(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Views [N,P,*] of the data and the scales in `pages` [N,P,bytes]."""
         tokens, width = pages.shape[1:]
-        scale_bytes = self.scale_bytes(self.size(width))
+        scale_bytes = self.scale_bytes(self.head_dim(width))
         data, scales = pages.flatten(1).split([tokens * (width - scale_bytes), tokens * scale_bytes], 1)
         return data.unflatten(1, (tokens, width - scale_bytes)), scales.unflatten(1, (tokens, scale_bytes))
 
@@ -116,7 +116,7 @@ FORMATS = {
         True,
         "17 for every 32 elements",
         lambda n: 0 if n % 17 else n // 17 * 32,
-        lambda size: size // 32,
+        lambda head_dim: head_dim // 32,
         _encode_mxfp4,
         _decode_mxfp4,
     ),

@@ -10,9 +10,9 @@ from indexcache.cache.formats import FORMATS, as_floats
 
 
 class Keys(NamedTuple):
-    """A plain tensor [B,S,D] is one page for each request, with no table."""
+    """A plain tensor [B,S,D] or [B,S,G,D] is one page for each request, with no table."""
 
-    pages: Tensor  # [N,P,D] floats, or [N,P,bytes] in a format
+    pages: Tensor  # [N,P,D] or [N,P,G,D] floats, or [N,P,bytes] in a format
     table: Tensor | None = None  # [requests, pages of a request]
     requests: Tensor | None = None  # [B,T]; without it, the batch index is the request
     format: str | None = None
@@ -20,16 +20,21 @@ class Keys(NamedTuple):
     @property
     def length(self) -> int:
         """S: the positions that a request can have."""
-        return self.pages.shape[-2] * (1 if self.table is None else self.table.shape[1])
+        return self.pages.shape[1] * (1 if self.table is None else self.table.shape[1])
 
     @property
-    def size(self) -> int:
+    def head_dim(self) -> int:
         """D."""
-        return self.pages.shape[-1] if self.format is None else FORMATS[self.format].size(self.pages.shape[-1])
+        return self.pages.shape[-1] if self.format is None else FORMATS[self.format].head_dim(self.pages.shape[-1])
+
+    @property
+    def groups(self) -> int:
+        """G."""
+        return self.pages.shape[2] if self.pages.dim() == 4 else 1
 
     @property
     def scale_bytes(self) -> int:
-        return 0 if self.format is None else FORMATS[self.format].scale_bytes(self.size)
+        return 0 if self.format is None else FORMATS[self.format].scale_bytes(self.head_dim)
 
     @property
     def is_empty(self) -> bool:
@@ -39,6 +44,23 @@ class Keys(NamedTuple):
         """The narrowest type that holds both `q` and these keys."""
         own = self.pages.dtype if self.format is None else torch.bfloat16
         return own if own == q.dtype else torch.float32
+
+    def normalised(self, q: Tensor, has_batch: bool) -> "Keys":
+        """A caller's keys as back ends get them for `q` [B,T,H,D]: with a batch axis, and no axis of one group."""
+        pages = self.pages if has_batch or self.table is not None else self.pages.unsqueeze(0)
+        if pages.dim() == 4 and pages.shape[2] == 1:
+            pages = pages.squeeze(2)
+        requests = None if self.requests is None else self.requests.expand(q.shape[:2])
+        return Keys(pages, self.table, requests, self.format)
+
+    def group(self, number: int) -> "Keys":
+        """One group's keys, with no group axis."""
+        return self._replace(pages=self.pages[:, :, number]) if self.pages.dim() == 4 else self
+
+    def heads_of(self, group: int, heads: int) -> slice:
+        """Those of a query's `heads` that read `group`."""
+        count = heads // self.groups
+        return slice(group * count, (group + 1) * count)
 
     def part(self, batches: slice, queries: slice) -> "Keys":
         """The keys as some of a call's rows see them."""
@@ -75,20 +97,23 @@ class Keys(NamedTuple):
 
 
 def write(pages: Tensor, slots: Tensor, values: Tensor, format: str | None, ue8m0: bool) -> None:
-    """Stores `values` [n,D] at `slots` [n], but for those that are out of range. It never waits for the device."""
+    """Stores `values` [n,...] at `slots` [n], but for those that are out of range. It never waits for the device."""
     if format is None:
         parts = [(pages, values.to(pages.dtype))]
     else:
         parts = list(zip(FORMATS[format].split(pages), FORMATS[format].encode(values.float(), ue8m0), strict=True))
-    tokens = pages.shape[1]
+    tokens, slots = pages.shape[1], slots.long()
     valid = (slots >= 0) & (slots < len(pages) * tokens)
-    if slots.is_cpu and valid.all():
+    if slots.is_cpu and valid.all() and (len(slots) == 1 or len(slots.unique()) == len(slots)):
         for stored, new in parts:
             stored[slots // tokens, slots % tokens] = new
         return
+    # Writes to one slot race, so all must carry the same bytes: those of the last row that names it.
     # A skipped row repeats the write of the first valid one; with none, slot 0 gets its own bytes back.
-    source = torch.arange(len(slots), device=slots.device).where(valid, valid.int().argmax())
-    slots, valid = slots.where(valid, 0)[source], valid[source, None]
+    ordered, rows = slots.sort(stable=True)
+    last = rows[torch.searchsorted(ordered, slots.contiguous(), right=True) - 1]
+    source = last[torch.arange(len(slots), device=slots.device).where(valid, valid.int().argmax())]
+    slots, valid = slots.where(valid, 0)[source], valid[source].view(-1, *[1] * (values.dim() - 1))
     place = slots // tokens, slots % tokens
     for stored, new in parts:
         stored[place] = new[source].where(valid, stored[place])

@@ -14,7 +14,7 @@ class Minifloat:
     largest: float
 
     @property
-    def _least_exponent(self) -> int:
+    def _min_exponent(self) -> int:
         """That of the smallest normal number, with fp32's bias."""
         return 129 - (1 << self.exponent_bits - 1)
 
@@ -22,16 +22,16 @@ class Minifloat:
         """uint8 codes of fp32 values, rounded to nearest even and saturated. NaN becomes 0."""
         values = values.nan_to_num(0)
         magnitude = values.abs().clamp_max(self.largest)
-        exponent = (magnitude.view(torch.int32) >> 23).clamp_min(self._least_exponent)
+        exponent = (magnitude.view(torch.int32) >> 23).clamp_min(self._min_exponent)
         steps = (magnitude * _power_of_two(254 + self.mantissa_bits - exponent)).round().int()
         sign = values.signbit().int() << self.exponent_bits + self.mantissa_bits
-        return (sign + steps + (exponent - self._least_exponent << self.mantissa_bits)).to(torch.uint8)
+        return (sign + steps + (exponent - self._min_exponent << self.mantissa_bits)).to(torch.uint8)
 
     def decode(self, codes: Tensor) -> Tensor:
         codes, one = codes.int(), 1 << self.mantissa_bits
         field = (codes >> self.mantissa_bits) & (1 << self.exponent_bits) - 1
         steps = (codes & one - 1) + one * (field > 0)
-        magnitude = steps * _power_of_two(field.clamp_min(1) + (self._least_exponent - 1 - self.mantissa_bits))
+        magnitude = steps * _power_of_two(field.clamp_min(1) + (self._min_exponent - 1 - self.mantissa_bits))
         magnitude = magnitude.where(magnitude <= self.largest, math.nan)
         return magnitude.where(codes < one << self.exponent_bits, -magnitude)
 

@@ -16,7 +16,7 @@ def empty_first_tile(run: Target) -> None:
     for gap in (64, 600):
         indices = torch.tensor([[-1] * gap + [0, 1], [-1] * (gap + 2)])
         out, lse = run(sparse_attention, torch.zeros(2, 1, 1), torch.tensor([[2.0], [4]]), indices, scale=1.0)
-        expect(out.flatten(), [3, 0])
+        expect(out.flatten(), [3.0, 0])
         torch.testing.assert_close(lse.flatten(), torch.tensor([math.log(2), -math.inf]))
 
 
@@ -25,8 +25,8 @@ def an_invalid_index_is_no_address(run: Target) -> None:
     for invalid in ([-1, -1, -1], [4, -2, 2**31 - 1], [2**32, 2**32 + 3, -(2**32)]):
         kv = torch.tensor([[math.nan], [5], [7], [math.nan]], requires_grad=True)
         out, _ = run(sparse_attention, torch.ones(1, 1, 1), kv, torch.tensor([[1, *invalid]]), scale=1.0)
-        expect(out.flatten(), [5])
-        expect(torch.autograd.grad(out.sum(), kv)[0].flatten(), [0, 1, 0, 0])
+        expect(out.flatten(), [5.0])
+        expect(torch.autograd.grad(out.sum(), kv)[0].flatten(), [0.0, 1, 0, 0])
 
 
 @case
@@ -44,8 +44,8 @@ def huge_logits(run: Target) -> None:
     for sign, best in ((1, 699), (-1, 0)):
         q = torch.tensor([[[200.0 * sign, -64]]])
         out, lse = run(sparse_attention, q, kv, torch.arange(700)[None], scale=1.0, v_dim=1)
-        expect(out.flatten(), [best])
-        expect(lse.flatten(), [200 * best - 64_000])
+        expect(out.flatten(), [float(best)])
+        expect(lse.flatten(), [200.0 * best - 64_000])
 
 
 @case
@@ -57,23 +57,40 @@ def a_selected_nan_shows_in_its_own_row_only(run: Target) -> None:
 
 
 @case
+def infinite_inputs(run: Target) -> None:
+    """A logit of -inf has no weight, one of +inf spoils its head, and a bad value spoils its column."""
+    inf, nan = math.inf, math.nan
+    kv = torch.tensor([[2.0, 3, 0], [4, 5, inf], [6, 7, -inf], [inf, 9, -inf], [8, 9, 2.0**100]])
+    rows = [[0, 1], [0, 2], [2, 2], [0, 3], [3, -1], [0, 4]]
+    for dtype, gap in ((torch.float32, 0), (torch.bfloat16, 600)):  # the gap parts the two into segments
+        indices = torch.tensor([[first, *[2] * gap, second] for first, second in rows])
+        q = torch.tensor([2.0**-120, 0, 2.0**100]).expand(len(rows), 1, 3).clone()
+        q[3:5, 0, 0] = -1
+        out, lse = run(sparse_attention, q.to(dtype), kv.to(dtype), indices, scale=1.0, v_dim=2)
+        expect(out[:, 0].float(), [[nan, nan], [2, 3], [0, 0], [nan, 3], [nan, 0], [nan, nan]])
+        expect(lse[:, 0].round(), [nan, 0, -inf, -2, -inf, nan])
+
+
+@case
 def production_and_odd_shapes(run: Target) -> None:
     shapes = ((1, 65, 1, 576, 512), (12, 7, 100, 512, None), (32, 1, 2051, 576, 512), (128, 2, 300, 576, 512))
-    for heads, queries, k, size, v_dim in shapes:
-        inputs = _inputs(1, min(queries, 3) if run.emulated else queries, heads, size, 2100, k, torch.bfloat16)
-        _check(run, *inputs, scale=size**-0.5, v_dim=v_dim)
+    for heads, queries, k, head_dim, v_dim in shapes:
+        inputs = _inputs(1, min(queries, 3) if run.emulated else queries, heads, head_dim, 2100, k, torch.bfloat16)
+        _check(run, *inputs, scale=head_dim**-0.5, v_dim=v_dim)
 
 
 @case
 def random_inputs(run: Target) -> None:
     for rng in run.trials(60):
         batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 2, 5]), rng.choice([1, 30, 400])
-        heads, size = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 80, 130])
-        q, kv, indices = _inputs(batch, queries, heads, size, keys, rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS))
+        heads, head_dim = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 80, 130])
+        q, kv, indices = _inputs(
+            batch, queries, heads, head_dim, keys, rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS)
+        )
         kv = kv.to(rng.choice(FLOATS)) if rng.random() < 0.2 else kv
         inputs = (scrambled(x, rng) for x in (q, kv, indices.to(rng.choice([torch.int32, torch.int64]))))
         sink = rng.choice([None, scrambled(torch.randn(heads).to(rng.choice(FLOATS)), rng)])
-        scale, v_dim = rng.choice([1, -1, 2]) * size**-0.5, rng.choice([None, rng.randint(1, size)])
+        scale, v_dim = rng.choice([1, -1, 2]) * head_dim**-0.5, rng.choice([None, rng.randint(1, head_dim)])
         _check(run, *inputs, scale=scale, v_dim=v_dim, sink=sink)
 
 
@@ -121,10 +138,10 @@ def gradients(run: Target) -> None:
 
 
 def _inputs(
-    batch: int, queries: int, heads: int, size: int, keys: int, k: int, dtype: torch.dtype
+    batch: int, queries: int, heads: int, head_dim: int, keys: int, k: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Some indices are invalid, and some repeat."""
-    q, kv = torch.randn(batch, queries, heads, size), torch.randn(batch, keys, size)
+    q, kv = torch.randn(batch, queries, heads, head_dim), torch.randn(batch, keys, head_dim)
     return q.to(dtype), kv.to(dtype), torch.randint(-1 - keys // 8, keys + 2, (batch, queries, k), dtype=torch.int32)
 
 

@@ -19,6 +19,7 @@ from indexcache.contract.target import (
     expect_within,
     random_bounds,
     scrambled,
+    threads,
 )
 from indexcache.ops import PagedCache, index_scores, select, sparse_attention, write_cache
 
@@ -29,7 +30,7 @@ _FIRST_PAGE = torch.zeros(1, 1, dtype=torch.int32)
 def fp8_page_layout(run: Target) -> None:
     cache = _one_page(b"\x38" * 256 + struct.pack("<2f", 0.5, 2), 2, "fp8")
     for dtype in FLOATS:
-        expect(run(index_scores, torch.ones(1, 1, 128, dtype=dtype), cache, torch.ones(1, 1)), [[64, 256]])
+        expect(run(index_scores, torch.ones(1, 1, 128, dtype=dtype), cache, torch.ones(1, 1)), [[64.0, 256]])
 
 
 @case
@@ -76,7 +77,10 @@ def attention_page_layouts(run: Target) -> None:
         row = torch.cat([torch.tensor(values).repeat_interleave(group), torch.full((64,), 5.0)])
         for dtype in FLOATS:
             q = torch.zeros(1, 1, len(row), dtype=dtype)
-            expect(run(sparse_attention, q, _one_page(page, 2, format), torch.tensor([[1]]), scale=1.0)[0][0, 0], row)
+            expect(
+                run(sparse_attention, q, _one_page(page, 2, format), torch.tensor([[1]]), scale=1.0)[0][0, 0],
+                row.to(dtype),
+            )
 
 
 @case
@@ -90,13 +94,30 @@ def pages_and_requests_out_of_range_do_not_exist(run: Target) -> None:
 
 
 @case
+def the_last_row_for_a_slot_is_written_whole(run: Target) -> None:
+    for format, width in ((None, 128), ("fp8", 132)):
+        for slots in (torch.tensor([1, 1, -1]), torch.randint(-1, 64, (512,))):
+            values = torch.randn(len(slots), 128) * torch.randn(len(slots), 1).mul(3).exp()
+            last = {slot: row for row, slot in enumerate(slots.tolist()) if slot >= 0}
+            found, expected = run.place(torch.zeros(2, 4, 16, width, dtype=torch.uint8 if format else torch.float32))
+            with threads(3):
+                write_cache(found, run.place(slots), run.place(values), format=format)
+            write_cache(
+                expected, *map(run.place, (torch.tensor(list(last)), values[list(last.values())])), format=format
+            )
+            expect_same(found, expected)
+    pages = PagedCache(found, torch.arange(4)[None], "fp8")
+    expect(run(index_scores, torch.ones(1, 1, 128), pages, torch.ones(1, 1)).isfinite().all(), True)
+
+
+@case
 def random_indexer_caches(run: Target) -> None:
     for number, rng in enumerate(run.trials(48)):
         format = ("fp8", "mxfp4", None)[number % 3]
-        heads, size = rng.choice([1, 9, 32]), rng.choice([32, 96, 128] if format == "mxfp4" else [3, 40, 128])
+        heads, head_dim = rng.choice([1, 9, 32]), rng.choice([32, 96, 128] if format == "mxfp4" else [3, 40, 128])
         dtype, keys = rng.choice([torch.bfloat16, *FLOATS]), rng.choice([5, 130, 700])
-        cache, rows, shape = _random_cache(run, rng, format, size, keys, dtype)
-        q, weights = torch.randn(*shape, heads, size).to(dtype), torch.randn(*shape, heads)
+        cache, rows, shape = _random_cache(run, rng, format, head_dim, keys, dtype)
+        q, weights = torch.randn(*shape, heads, head_dim).to(dtype), torch.randn(*shape, heads)
         bounds = random_bounds(rng, *shape, keys)
         found = run(index_scores, q, cache, weights, **bounds)
         exact, margin = (x.view(found.shape) for x in formulas.scores(_singly(q), rows, _singly(weights)))
@@ -110,12 +131,12 @@ def random_indexer_caches(run: Target) -> None:
 @case
 def random_attention_caches(run: Target) -> None:
     for number, rng in enumerate(run.trials(24)):
-        format, size = (("fp8_ds_mla", 576), ("fp8_v4", 512), (None, 40))[number % 3]
+        format, head_dim = (("fp8_ds_mla", 576), ("fp8_v4", 512), (None, 40))[number % 3]
         dtype, keys = rng.choice([torch.bfloat16, *FLOATS]), rng.choice([5, 300])
-        cache, rows, shape = _random_cache(run, rng, format, size, keys, dtype)
-        q = torch.randn(*shape, rng.choice([1, 20]), size).to(dtype)
+        cache, rows, shape = _random_cache(run, rng, format, head_dim, keys, dtype)
+        q = torch.randn(*shape, rng.choice([1, 20]), head_dim).to(dtype)
         indices = torch.randint(-2, keys, (*shape, rng.choice([3, 270])))
-        options: dict[str, Any] = {"scale": size**-0.5, "v_dim": rng.choice([None, size - 24])}
+        options: dict[str, Any] = {"scale": head_dim**-0.5, "v_dim": rng.choice([None, head_dim - 24])}
         out, lse = run(sparse_attention, q, cache, indices, **options)
         exact = formulas.attention(_singly(q), rows.nan_to_num(0), _singly(indices), **options)
         expect_within(_singly(out), exact[0], exact[2])
@@ -128,16 +149,18 @@ def random_attention_caches(run: Target) -> None:
 @case
 def int8_scores_have_the_same_bits_everywhere(run: Target) -> None:
     for rng in run.trials(40):
-        heads, size, keys = rng.choice([1, 7, 64, 130]), rng.choice([1, 5, 40, 128, 208]), rng.choice([3, 200])
+        heads, head_dim, keys = rng.choice([1, 7, 64, 130]), rng.choice([1, 5, 40, 128, 208]), rng.choice([3, 200])
         magnitudes = [1, 1, 1, 1e-3] if (dtype := rng.choice(FLOATS)) == torch.float16 else [1, 1e-12, 1e-42, 1e15]
-        q, k = (torch.randn(2, *shape, size).mul(rng.choice(magnitudes)).to(dtype) for shape in ((3, heads), (keys,)))
+        q, k = (
+            torch.randn(2, *shape, head_dim).mul(rng.choice(magnitudes)).to(dtype) for shape in ((3, heads), (keys,))
+        )
         weights = torch.randn(2, 3, heads) * rng.choice(magnitudes)
         q[0, 1, 0, -1], k[1, 2, 0], weights[1, 0, -1] = rng.choices([math.nan, math.inf, -math.inf, 0], k=3)
         k[0, 1] = q[0, 0, 0] = 0
         expected = formulas.int8_scores(q, k, weights)
         inputs = [scrambled(x, rng) for x in (q, k, weights)]
         expect_same(run(index_scores, *inputs, int8=True), expected)
-        pages = run.place(torch.zeros(2, keys, size + 4, dtype=torch.uint8))
+        pages = run.place(torch.zeros(2, keys, head_dim + 4, dtype=torch.uint8))
         write_cache(pages, run.place(torch.arange(2 * keys).view(2, -1)), run.place(k), format="int8")
         cache = PagedCache(pages, torch.tensor([[0], [1]]), "int8")
         expect(run(select, q, cache, weights, 9, order="score"), formulas.topk(expected, 9, "score"))
@@ -145,12 +168,12 @@ def int8_scores_have_the_same_bits_everywhere(run: Target) -> None:
 
 @case
 def int8_totals_do_not_overflow(run: Target) -> None:
-    for heads, size in ((1, 1024), (2, 128), (64, 128), (512, 129)):
-        q, k = torch.ones(2, heads, size), torch.tensor([[1.0], [-1]]).expand(2, size)
+    for heads, head_dim in ((1, 1024), (2, 128), (64, 128), (512, 129)):
+        q, k = torch.ones(2, heads, head_dim), torch.tensor([[1.0], [-1]]).expand(2, head_dim)
         weights = torch.tensor([[1.0], [-1]]).expand(2, heads)
         found = run(index_scores, q, k, weights, int8=True)
         expect_same(found, formulas.int8_scores(q[None], k[None], weights[None])[0])
-        torch.testing.assert_close(found, torch.tensor([[1.0, 0], [-1, 0]]) * heads * size, rtol=1e-4, atol=0)
+        torch.testing.assert_close(found, torch.tensor([[1.0, 0], [-1, 0]]) * heads * head_dim, rtol=1e-4, atol=0)
 
 
 def _one_page(content: bytes, tokens: int, format: str) -> PagedCache:
@@ -163,19 +186,19 @@ def _singly(x: Tensor) -> Tensor:
 
 
 def _random_cache(
-    run: Target, rng: random.Random, format: str | None, size: int, keys: int, dtype: torch.dtype
+    run: Target, rng: random.Random, format: str | None, head_dim: int, keys: int, dtype: torch.dtype
 ) -> tuple[PagedCache, Tensor, tuple[int, int]]:
     """A cache whose unused bytes read as NaN, the rows [B*T,S,D] that each query finds in it, and (B, T)."""
     tokens = rng.choice([1, 3, 16, 64, 100])
     columns = -(-keys // tokens)
     table = torch.randperm(3 * columns + 2, dtype=rng.choice([torch.int32, torch.int64]))[2:].view(3, columns)
-    width = size if format is None else next(n for n in range(1000) if FORMATS[format].size(n) == size)
+    width = head_dim if format is None else next(n for n in range(1000) if FORMATS[format].head_dim(n) == head_dim)
     room = torch.full((table.numel() + 2, tokens * width + rng.choice([0, 1, 64])), 255 if format else math.nan)
     pages = run.place(room.to(torch.uint8 if format else dtype))[:, : tokens * width].unflatten(1, (tokens, width))
 
     positions = torch.arange(columns * tokens)
     slots = table[:, positions // tokens] * tokens + positions % tokens
-    values = torch.randn(3, keys, size) * (0.25 + torch.rand(3, keys, 1))
+    values = torch.randn(3, keys, head_dim) * (0.25 + torch.rand(3, keys, 1))
     write_cache(pages, run.place(slots[:, :keys]), run.place(values), format=format, ue8m0=rng.random() < 0.5)
     rows = pages.cpu() if format is None else FORMATS[format].decode(*FORMATS[format].split(pages.cpu()))
     rows = rows.flatten(0, 1)[slots]

@@ -10,31 +10,42 @@ from torch import Tensor
 _EPSILON = torch.finfo(torch.float32).eps
 
 
-def scores(q: Tensor, k: Tensor, weights: Tensor, **bounds: Tensor) -> tuple[Tensor, Tensor]:
+def scores(
+    q: Tensor, k: Tensor, weights: Tensor, bias: Tensor | None = None, **bounds: Tensor
+) -> tuple[Tensor, Tensor]:
     """Scores [B,T,S] of finite inputs, and their margins."""
     q, k, weights = q.double(), k.double(), weights.double()
-    exact = torch.einsum("bths,bth->bts", torch.einsum("bthd,bsd->bths", q, k).relu(), weights)
-    magnitude = torch.einsum("bthd,bsd,bth->bts", q.abs(), k.abs(), weights.abs()).detach()
+    shift = q.new_zeros(()) if bias is None else bias.double()[..., None]
+    exact = torch.einsum("bths,bth->bts", (_dots(q, k) + shift).relu(), weights)
+    terms = _dots(q.abs(), k.abs()) + shift.abs()
+    magnitude = torch.einsum("bths,bth->bts", terms, weights.abs()).detach()
     return exact.where(visible(exact, **bounds), -math.inf), magnitude * _summing(q.shape[-1] + q.shape[-2])
 
 
-def int8_scores(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+def int8_scores(q: Tensor, k: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """The definition in docs/caches.md, in NumPy and with 64-bit integers."""
-
-    def quantise(values: Any, levels: int, least: float) -> tuple[Any, Any]:
-        most = np.maximum(np.abs(values).max(-1, keepdims=True), np.float32(least))
-        codes = np.nan_to_num(np.rint(values * (np.float32(levels) / most))).astype(np.int64)
-        return codes, np.where(np.isfinite(most), most / np.float32(levels), np.float32("nan"))[..., 0]
-
-    heads, size = q.shape[-2:]
-    shift = next(bits for bits in range(32) if size * 127 * 128 >> bits < 2**15)
+    heads, head_dim = q.shape[-2:]
+    k = k if k.dim() == 4 else k[:, :, None]
+    limit, w = head_dim * 127 * 128, weights.float().numpy()
+    shift = next(bits for bits in range(32) if limit >> bits < 2**15)
     with np.errstate(all="ignore"):
-        (q_codes, q_scales), (k_codes, k_scales) = (quantise(x.float().numpy(), 127, 2.0**-30) for x in (q, k))
-        steps, unit = quantise(weights.float().numpy() * q_scales, min(32767, 65535 // heads), 2.0**-60)
-        total = np.einsum("bths,bth->bts", np.einsum("bthd,bsd->bths", q_codes, k_codes).clip(0) >> shift, steps)
-        result = torch.from_numpy(
-            total.astype(np.float32) * (unit * np.float32(2**shift))[..., None] * k_scales[:, None]
-        )
+        (q_codes, q_scales), (k_codes, k_scales) = (_quantise(x.float().numpy(), 127, 2.0**-30) for x in (q, k))
+        w_codes, w_scale = _quantise(w * q_scales, min(32767, 65535 // heads), 2.0**-60)
+        b = np.zeros_like(w) if bias is None else bias.float().numpy()
+        b_steps = np.clip(b / q_scales, -np.float32(2.0**100), np.float32(2.0**100))
+        parts = []
+        for group, mine in enumerate(np.split(np.arange(heads), k.shape[2])):
+            scales = k_scales[:, None, :, group]
+            per_step = np.float32(1) / np.maximum(scales, np.float32(2.0**-37))
+            b_codes = np.rint(np.nan_to_num(b_steps[:, :, mine, None] * per_step[:, None]).clip(-limit, limit))
+            dots = np.einsum("bthd,bsd->bths", q_codes[:, :, mine], k_codes[:, :, group])
+            active = ((dots + b_codes).clip(0) - b_codes.clip(0)).astype(np.int64)
+            total = np.einsum("bths,bth->bts", active >> shift, w_codes[:, :, mine])
+            parts.append(total.astype(np.float32) * (w_scale * np.float32(2**shift))[..., None] * scales)
+        if bias is not None:
+            codes, scale = _quantise(w * (b.clip(0) + (b - b)), 32767, 2.0**-60)
+            parts.append((codes.sum(-1).astype(np.float32) * scale)[..., None])
+        result = torch.from_numpy(sum(parts[1:], start=parts[0]))
     return result.where(result.isfinite(), -math.inf)
 
 
@@ -49,27 +60,58 @@ def topk(scores: Tensor, top_k: int, order: str = "position", offset: int = 0, *
 
 
 def attention(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, v_dim: int | None = None, sink: Tensor | None = None
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    v_dim: int | None = None,
+    sink: Tensor | None = None,
+    v: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`out` and `lse` of finite inputs, and then their margins."""
     rounding = torch.finfo(q.dtype).eps  # of the softmax before it meets the values, and of the output
-    q, kv = q.double(), kv.double()
-    times = (indices[..., None] == torch.arange(kv.shape[1])).sum(-2)[:, :, None]
-    terms = (torch.einsum("bthd,bsd->bths", q, kv) * scale).exp() * times
+    q, k, values = q.double(), kv.double(), (kv if v is None else v).double()[..., :v_dim]
+    times = _for_each_head((indices[..., None] == torch.arange(kv.shape[1])).sum(-2), q)
+    terms = (_dots(q, k) * scale).exp() * times
     total = terms.sum(-1)
     nonzero = total.where(total > 0, 1)
     weights = terms / (nonzero if sink is None else nonzero + sink.double().exp())[..., None]
-    out, spread = (torch.einsum("bths,bsd->bthd", weights, x[..., :v_dim]) for x in (kv, kv.abs()))
-    logits = torch.einsum("bthd,bsd->bths", q.abs(), kv.abs()).amax(-1).detach() * abs(scale)
+    out, spread = (_dots(weights, x.transpose(1, -1)) for x in (values, values.abs()))
+    logits = _dots(q.abs(), k.abs()).amax(-1).detach() * abs(scale)
     lse_margin = logits * _summing(q.shape[-1]) + _summing(indices.shape[-1]) + 8 * _EPSILON
     out_margin = spread.detach() * (2 * lse_margin[..., None] + rounding) + rounding * 2.0**-14
     return out, nonzero.log().where(total > 0, -math.inf), out_margin, lse_margin
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The outputs of `weight` [out,in] or [H,out,in], and their margins."""
+    terms = x.double()[..., None, :] * weight.double()
+    shift = terms.new_zeros(()) if bias is None else bias.double()
+    exact, magnitude = terms.sum(-1) + shift, terms.abs().sum(-1) + shift.abs()
+    return exact, magnitude * _summing(x.shape[-1]) + exact.abs() * torch.finfo(x.dtype).eps / 2
 
 
 def visible(like: Tensor, starts: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
     columns = torch.arange(like.shape[-1]).expand(like.shape)
     after = columns >= (0 if starts is None else starts[..., None])
     return after if ends is None else after & (columns < ends[..., None])
+
+
+def _dots(q: Tensor, k: Tensor) -> Tensor:
+    """[B,T,H,S] from `q` [B,T,H,D] and `k` [B,S,D] or [B,S,G,D]."""
+    k = k if k.dim() == 4 else k[:, :, None]
+    return torch.einsum("btghd,bsgd->btghs", q.unflatten(2, (k.shape[2], -1)), k).flatten(2, 3)
+
+
+def _for_each_head(rows: Tensor, q: Tensor) -> Tensor:
+    """[B,T,S] or [B,T,G,S], in a shape that broadcasts to [B,T,H,S]."""
+    return rows[:, :, None] if rows.dim() == 3 else rows.repeat_interleave(q.shape[2] // rows.shape[2], 2)
+
+
+def _quantise(values: Any, levels: int, min_amax: float) -> tuple[Any, Any]:
+    amax = np.maximum(np.abs(values).max(-1, keepdims=True), np.float32(min_amax))
+    codes = np.nan_to_num(np.rint(values * (np.float32(levels) / amax))).astype(np.int64)
+    return codes, np.where(np.isfinite(amax), amax / np.float32(levels), np.float32("nan"))[..., 0]
 
 
 def _summing(terms: int) -> float:

@@ -24,7 +24,7 @@ from indexcache.ops import causal_ends, index_scores, select, topk
 @case
 def relu_comes_before_the_sum(run: Target) -> None:
     inputs = torch.eye(2)[None], torch.tensor([[3.0, -4], [1, 1]]), torch.ones(1, 2)
-    expect(run(index_scores, *inputs), [[3, 2]])
+    expect(run(index_scores, *inputs), [[3.0, 2]])
     expect(run(select, *inputs, 1), [[0]])
 
 
@@ -91,9 +91,9 @@ def odd_shapes(run: Target) -> None:
 def random_inputs(run: Target) -> None:
     for rng in run.trials(60):
         batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 2, 7, 40]), rng.choice([1, 47, 49, 500])
-        heads, size = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 128, 208])
+        heads, head_dim = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 128, 208])
         queries = min(queries, 7) if run.emulated else queries
-        q, k, weights = _inputs(batch, queries, heads, size, keys, rng.choice(FLOATS))
+        q, k, weights = _inputs(batch, queries, heads, head_dim, keys, rng.choice(FLOATS))
         if rng.random() < 0.2:
             k, weights = k.to(rng.choice(FLOATS)), weights.to(rng.choice(FLOATS))
         inputs = tuple(scrambled(x, rng) for x in (q, k, weights))
@@ -117,7 +117,7 @@ def a_row_keeps_its_bits(run: Target) -> None:
 @case
 def equal_keys_tie_exactly(run: Target) -> None:
     q, k, weights = _inputs(1, 3, 20, 48, 1, torch.bfloat16)
-    expect(run(select, q, k.expand(1, 1000, -1), weights, 5), torch.arange(5).expand(1, 3, -1))
+    expect(run(select, q, k.expand(1, 1000, -1), weights, 5), torch.arange(5).int().expand(1, 3, -1))
 
 
 @case
@@ -133,7 +133,7 @@ def empty_inputs(run: Target) -> None:
     for batch, queries, keys in ((0, 3, 5), (2, 0, 5), (2, 3, 0)):
         inputs = _inputs(batch, queries, 2, 4, keys, torch.float32)
         expect(run(index_scores, *inputs), torch.empty(batch, queries, keys))
-        expect(run(select, *inputs, 4), torch.full((batch, queries, 4), -1))
+        expect(run(select, *inputs, 4), torch.full((batch, queries, 4), -1).int())
 
 
 @case
@@ -145,8 +145,8 @@ def gradients(run: Target) -> None:
     torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-3)
 
 
-def _inputs(batch: int, queries: int, heads: int, size: int, keys: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    q, k = torch.randn(batch, queries, heads, size), torch.randn(batch, keys, size)
+def _inputs(batch: int, queries: int, heads: int, head_dim: int, keys: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    q, k = torch.randn(batch, queries, heads, head_dim), torch.randn(batch, keys, head_dim)
     return q.to(dtype), k.to(dtype), torch.randn(batch, queries, heads)
 
 

@@ -17,7 +17,7 @@ NAN, INF = math.nan, math.inf
 def clustered_scores(run: Target) -> None:
     row = 1 + torch.arange(20_000) * 2.0**-20
     for order in (torch.arange(20_000), torch.arange(20_000).flip(0), torch.randperm(20_000)):
-        best = (order >= 17_952).nonzero()[:, 0]
+        best = (order >= 17_952).nonzero()[:, 0].int()
         for rows in (1, 2 if run.emulated else 33):
             expect(run(topk, row[order].expand(rows, -1), 2048), best.expand(rows, -1))
 
@@ -54,7 +54,8 @@ def negative_and_short_lengths(run: Target) -> None:
     ends = torch.tensor([5, 6, 5, 6, 5, 6, -1, 0])
     for k in (512, 1024):
         expect(
-            run(topk, torch.randn(8, 16_384), k, ends=ends), torch.arange(k).where(torch.arange(k) < ends[:, None], -1)
+            run(topk, torch.randn(8, 16_384), k, ends=ends),
+            torch.arange(k).int().where(torch.arange(k) < ends[:, None], -1),
         )
 
 
@@ -66,7 +67,7 @@ def bounds_beyond_int32_are_clamped(run: Target) -> None:
 
 @case
 def stale_scratch(run: Target) -> None:
-    scores, best = torch.arange(40_000.0).expand(2, -1), torch.arange(38_976, 40_000).expand(2, -1)
+    scores, best = torch.arange(40_000.0).expand(2, -1), torch.arange(38_976, 40_000).int().expand(2, -1)
     expect(run(topk, scores, 1024), best)
     for _ in range(1 if run.emulated else 100):  # these meet what the call before left
         expect(topk(run.place(scores), 1024, backend=run.backend).cpu(), best)
@@ -80,7 +81,7 @@ def left_padding(run: Target) -> None:
 @case
 def many_rows(run: Target) -> None:
     rows = 70 if run.emulated else 65_536
-    expect(run(topk, torch.tensor([1.0, 5, 2, 4]).expand(rows, -1), 2), torch.tensor([1, 3]).expand(rows, -1))
+    expect(run(topk, torch.tensor([1.0, 5, 2, 4]).expand(rows, -1), 2), torch.tensor([1, 3]).int().expand(rows, -1))
 
 
 @case
@@ -95,7 +96,7 @@ def offset_and_out(run: Target) -> None:
 @case
 def empty_inputs(run: Target) -> None:
     for shape in ((0, 3, 5), (2, 0, 5), (2, 3, 0)):
-        expect(run(topk, torch.empty(shape), 4), torch.full((*shape[:2], 4), -1))
+        expect(run(topk, torch.empty(shape), 4), torch.full((*shape[:2], 4), -1).int())
 
 
 @case

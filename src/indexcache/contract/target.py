@@ -27,7 +27,7 @@ class Target:
         args = tuple(map(self.place, args))
         kwargs = {name: value if name == "out" else self.place(value) for name, value in kwargs.items()}
         inputs = [x for name, x in (*enumerate(args), *kwargs.items()) if name != "out" and isinstance(x, Tensor)]
-        inputs += [x.pages for x in args if isinstance(x, PagedCache)]
+        inputs += [x.pages for x in (*args, *kwargs.values()) if isinstance(x, PagedCache)]
         before = [x.detach().clone() for x in inputs]
         with _junk_in_fresh_memory():
             result = op(*args, **kwargs, backend=self.backend)
@@ -67,9 +67,12 @@ def case(function: Case) -> Case:
 
 
 def expect(actual: Tensor, expected: Any) -> None:
-    """Equal values. NaN equals NaN."""
-    wanted = torch.as_tensor(expected).to(actual.dtype)
-    torch.testing.assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True)
+    """Equal values of an equal dtype. NaN equals NaN. Python's floats stand for fp32, and its integers for int32."""
+    if not isinstance(expected, Tensor):
+        dtype = torch.tensor(expected).dtype
+        narrow = torch.float32 if dtype.is_floating_point else torch.int32
+        expected = torch.tensor(expected, dtype=dtype if dtype == torch.bool else narrow)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def expect_same(actual: Tensor, expected: Tensor, what: str = "the result") -> None:
@@ -82,7 +85,7 @@ def expect_same(actual: Tensor, expected: Tensor, what: str = "the result") -> N
 def expect_within(actual: Tensor, expected: Tensor, margin: Tensor) -> None:
     """NaN and infinities in the same places, and each other value within its own margin."""
     actual, finite = actual.double(), expected.isfinite()
-    expect(actual.where(~actual.isfinite(), 0), expected.where(~finite, 0))
+    expect(actual.where(~actual.isfinite(), 0), expected.double().where(~finite, 0))
     excess = ((actual - expected).abs() / (margin + 1e-30)).where(finite, 0)
     if excess.numel() and excess.max() > 1:
         raise AssertionError(f"an error is {excess.max():.3g} times its margin")

@@ -85,14 +85,14 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_zeros((num_sms + 1, 2))
 
 
-def _widened(q: Tensor, rank: int) -> Tensor:
-    return E4M3.decode(_codes("q", q, rank)).bfloat16()  # exact
+def _widened(q: Tensor, axes: int) -> Tensor:
+    return E4M3.decode(_codes("q", q, axes)).bfloat16()  # exact
 
 
-def _codes(name: str, tensor: Tensor, rank: int) -> Tensor:
+def _codes(name: str, tensor: Tensor, axes: int) -> Tensor:
     arguments.tensors(**{name: tensor})
     if tensor.dtype not in (torch.float8_e4m3fn, torch.uint8):
         raise TypeError(f"{name} must have dtype float8_e4m3fn, or be its bytes, not {tensor.dtype}")
-    if tensor.dim() != rank:
-        raise ValueError(f"{name} must have {rank} axes, not shape {list(tensor.shape)}")
+    if tensor.dim() != axes:
+        raise ValueError(f"{name} must have {axes} axes, not shape {list(tensor.shape)}")
     return tensor.view(torch.uint8)

@@ -27,8 +27,8 @@ def flash_mla_sparse_fwd(
     """From `q` [T,H,D], `kv` [S,1,D] and `indices` [T,1,K]: `out` [T,H,d_v], `max_logits` and `lse` [T,H]."""
     rows, chosen = _one_head("kv", kv, 3), _first(_one_head("indices", indices, 3), topk_length)
     out, lse = ops.sparse_attention(q, rows, chosen, scale=sm_scale, v_dim=d_v, sink=attn_sink)
-    most = ops.sparse_attention(q, rows, chosen, scale=sm_scale * _COLD, v_dim=1)[1] / _COLD
-    return out, most, lse.where(lse != -math.inf, math.inf)
+    max_logits = ops.sparse_attention(q, rows, chosen, scale=sm_scale * _COLD, v_dim=1)[1] / _COLD
+    return out, max_logits, lse.where(lse != -math.inf, math.inf)
 
 
 def flash_mla_with_kvcache(
@@ -84,10 +84,10 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
     return None, None
 
 
-def _one_head(name: str, tensor: Tensor, rank: int) -> Tensor:
+def _one_head(name: str, tensor: Tensor, axes: int) -> Tensor:
     arguments.tensors(**{name: tensor})
-    if tensor.dim() != rank or tensor.shape[-2] != 1:
-        raise ValueError(f"{name} must have {rank} axes and one key-value head, not shape {list(tensor.shape)}")
+    if tensor.dim() != axes or tensor.shape[-2] != 1:
+        raise ValueError(f"{name} must have {axes} axes and one key-value head, not shape {list(tensor.shape)}")
     return tensor.squeeze(-2)
 
 

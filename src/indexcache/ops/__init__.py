@@ -1,8 +1,9 @@
-"""The public ops. B is the batch, T the queries, S the keys, H the heads and D the head size.
+"""The public ops. B is the batch, T the queries, S the keys, H the heads, G the key groups and D the head size.
 
-The B axis may be left out of all of a call's tensors. Floating inputs are fp32, bf16 or fp16, with any strides.
+The B axis may be left out of all of a call's tensors. Floating inputs are fp32, bf16 or fp16, and integer ones int32
+or int64, with any strides. Keys with as many axes as `q` are grouped: head h reads group `h // (H / G)`.
 Query t sees the keys `starts[t] <= s < ends[t]`; both are [T] or [B,T], and the default is every key.
-A `PagedCache` may stand for `k` or `kv`.
+A `PagedCache` may stand for `k`, `kv` or `v`.
 `backend` names a back end, which then serves the call or raises. By default the fastest one is chosen.
 """
 
@@ -11,12 +12,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from indexcache.ops import arguments, autograd, library, paged
+from indexcache.ops import arguments, attention, autograd, indexing, paged
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
 __all__ = ["PagedCache", "causal_ends", "hadamard", "index_scores", "select", "sparse_attention", "topk", "write_cache"]
 
-library.register()
+indexing.register()
+attention.register()
 autograd.register()
 paged.register()
 _ops = torch.ops.indexcache
@@ -27,25 +29,40 @@ def index_scores(
     k: Tensor | PagedCache,
     weights: Tensor,
     *,
+    bias: Tensor | None = None,
+    candidates: Tensor | None = None,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     int8: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """Indexer scores: `sum_h weights[t,h] * relu(q[t,h] . k[s])`, as fp32 [B,T,S].
+    """Indexer scores: `sum_h weights[t,h] * relu(q[t,h] . k[s] + bias[t,h])`, as fp32 [B,T,S].
 
-    `q` is [B,T,H,D], `k` is [B,S,D] and `weights` is [B,T,H]. A key that is unseen, or whose score meets a NaN,
-    an infinity or an overflow, scores -inf. Differentiable in `q`, `k` and `weights`.
+    `q` is [B,T,H,D], `k` is [B,S,D] or [B,S,G,D], and `weights` and `bias` are [B,T,H]. A key that is unseen, or whose
+    score meets a NaN, an infinity or an overflow, scores -inf. Differentiable in `q`, `k`, `weights` and `bias`.
+
+    `candidates` [B,T,C] holds ascending columns of `k`, and then -1. Only those are scored, into [B,T,C].
 
     `int8` rounds the inputs to integers, whose scores have the same bits on every back end and no gradient.
     A cache in the "int8" format implies it.
+
+    >>> import torch
+    >>> from indexcache import index_scores
+    >>> q, k = torch.eye(2)[None], torch.tensor([[3.0, -4], [1, 1]])  # one query of two heads, and two keys
+    >>> index_scores(q, k, torch.ones(1, 2))
+    tensor([[3., 2.]])
+    >>> index_scores(q, k, torch.ones(1, 2), candidates=torch.tensor([[1, -1]]))
+    tensor([[2., -inf]])
     """
     k, *paging = paged.unpack("k", k)
     arguments.differentiable(q=q, k=k, weights=weights)
+    if bias is not None:
+        arguments.differentiable(bias=bias)
+    if candidates is not None:
+        arguments.tensors(candidates=candidates)
     starts, ends = arguments.bounds(starts, ends, q)
-    return _ops.index_scores.default(
-        q, k, weights, starts, ends, arguments.backend(backend), *paging, arguments.flag("int8", int8)
-    )
+    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    return _ops.index_scores.default(q, k, weights, starts, ends, backend, *paging, int8, bias, candidates)
 
 
 def topk(
@@ -64,6 +81,11 @@ def topk(
     Ties go to the lower column, and a score that is not finite is never chosen. Each row holds columns plus
     `offset`, ascending or (`order="score"`) best first, and then -1 to its end. `out` receives the result, and
     may be a column slice of a wider buffer.
+
+    >>> import torch
+    >>> from indexcache import topk
+    >>> topk(torch.tensor([[1.0, 7, 3, 7]]), 3, order="score")
+    tensor([[1, 3, 2]], dtype=torch.int32)
     """
     arguments.tensors(scores=scores)
     starts, ends = arguments.bounds(starts, ends, scores)
@@ -80,6 +102,8 @@ def select(
     weights: Tensor,
     top_k: int,
     *,
+    bias: Tensor | None = None,
+    candidates: Tensor | None = None,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     order: Literal["position", "score"] = "position",
@@ -88,16 +112,28 @@ def select(
     int8: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`topk(index_scores(q, k, weights), top_k)` without the [B,T,S] scores: int32 [B,T,top_k]."""
+    """`topk(index_scores(q, k, weights), top_k)` without the [B,T,S] scores: int32 [B,T,top_k].
+
+    The arguments are those of `index_scores` and `topk`. With `candidates` too, the result holds columns of `k`.
+
+    >>> import torch
+    >>> from indexcache import causal_ends, select
+    >>> q, k = torch.ones(3, 4, 8), torch.arange(3.0).view(3, 1, 1).expand(3, 2, 8)  # four heads in two groups
+    >>> select(q, k, torch.ones(3, 4), 2, ends=causal_ends(3)).tolist()
+    [[0, -1], [0, 1], [1, 2]]
+    """
     k, *paging = paged.unpack("k", k)
     arguments.tensors(q=q, k=k, weights=weights)
+    if bias is not None:
+        arguments.tensors(bias=bias)
+    if candidates is not None:
+        arguments.tensors(candidates=candidates)
     starts, ends = arguments.bounds(starts, ends, q)
     selection = arguments.selection(top_k, order, offset)
     if out is not None:
         arguments.out(out, (*q.shape[:-2], top_k), q)
-    indices = _ops.select.default(
-        q, k, weights, starts, ends, *selection, arguments.backend(backend), *paging, arguments.flag("int8", int8)
-    )
+    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    indices = _ops.select.default(q, k, weights, starts, ends, *selection, backend, *paging, int8, bias, candidates)
     return indices if out is None else out.copy_(indices)
 
 
@@ -107,18 +143,30 @@ def sparse_attention(
     indices: Tensor,
     *,
     scale: float,
+    v: Tensor | PagedCache | None = None,
     v_dim: int | None = None,
     sink: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention of `q` [B,T,H,D] over the rows of `kv` [B,S,D] that `indices` [B,T,K] names.
+    """Attention of `q` [B,T,H,D] over the rows of `kv` [B,S,D] or [B,S,G,D] that `indices` names.
 
-    The values are the first `v_dim` columns of `kv`. An index outside [0, S) is ignored and no causal mask is
-    added. `sink` [H] adds `exp(sink)` to each softmax's denominator.
+    `indices` is [B,T,K] for all heads, or [B,T,G,K] with a list for each group. An index outside [0, S) is ignored
+    and no causal mask is added. The values are the first `v_dim` columns, by default all, of `v` or else of `kv`.
+    `v` has the shape of `kv` but for its last size. `sink` [H] adds `exp(sink)` to each softmax's denominator.
 
     Returns `out` [B,T,H,v_dim] in the dtype of `q`, and the fp32 natural log-sum-exp [B,T,H] without the sink.
-    A query with no valid index gets 0 and -inf. Both are differentiable in `q`, `kv` and `sink`.
+    A query with no valid index gets 0 and -inf. Both are differentiable in `q`, `kv`, `v` and `sink`.
+
+    >>> import torch
+    >>> from indexcache import sparse_attention
+    >>> q, k, v = torch.zeros(1, 4, 8), torch.ones(3, 2, 8), torch.arange(6.0).view(3, 2, 1)
+    >>> out, lse = sparse_attention(q, k, torch.tensor([[0, 2]]), v=v, scale=8**-0.5)
+    >>> out.flatten()  # the mean of rows 0 and 2, in each head's group
+    tensor([2., 2., 3., 3.])
     """
+    if v is not None:
+        v = paged.unpack_values(v, kv)
+        arguments.differentiable(v=v)
     kv, *paging = paged.unpack("kv", kv)
     arguments.differentiable(q=q, kv=kv)
     arguments.tensors(indices=indices)
@@ -127,7 +175,7 @@ def sparse_attention(
     if v_dim is not None:
         v_dim = arguments.integer("v_dim", v_dim, least=1)
     scale = arguments.real("scale", scale)
-    return _ops.sparse_attention.default(q, kv, indices, scale, v_dim, sink, arguments.backend(backend), *paging)
+    return _ops.sparse_attention.default(q, kv, indices, scale, v_dim, sink, arguments.backend(backend), *paging, v)
 
 
 def causal_ends(
@@ -136,6 +184,10 @@ def causal_ends(
     """The `ends` of causal attention, as int32 [T]: `(start_pos + t + 1) // ratio`.
 
     `ratio` is the number of tokens that one compressed key stands for.
+
+    >>> from indexcache import causal_ends
+    >>> causal_ends(3, start_pos=10)
+    tensor([11, 12, 13], dtype=torch.int32)
     """
     return _ops.causal_ends.default(
         arguments.integer("query_len", query_len, least=0),

@@ -1,7 +1,9 @@
 """Checks of Python types and values, made before the dispatcher can object in its own words."""
 
+import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 INT32_MAX = 2**31 - 1
+MAX_ELEMENTS = 2**40  # far beyond any memory, and far enough below 2^63 for the kernels' size arithmetic
 
 
 def tensors(**named: Any) -> None:
@@ -17,6 +20,31 @@ def tensors(**named: Any) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if value.numel() > INT32_MAX:
+            addressable(name, value.shape)
+
+
+def addressable(name: str, shape: Sequence[int]) -> None:
+    """An expanded view can have any shape, whatever memory there is."""
+    if math.prod(shape) > MAX_ELEMENTS or any(size > INT32_MAX for size in shape):
+        raise ValueError(f"{name} is too large: each size must fit in int32 and their product in 2^40: {list(shape)}")
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    """No two elements may share memory."""
+    if tensor.is_contiguous():
+        return
+    axes = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    if all(_steps_over_the_others(number, axes) for number in range(len(axes))):
+        return
+    extent = 1 + sum((size - 1) * stride for size, stride in axes)
+    if tensor.numel() <= extent:  # the axes interleave, which only a list of the offsets can settle
+        offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+        for size, stride in axes:
+            offsets = offsets[..., None] + stride * torch.arange(size, device="cpu")
+        if len(offsets.unique()) == offsets.numel():
+            return
+    raise ValueError(f"{name} has elements that share memory: its strides are {list(tensor.stride())}")
 
 
 def differentiable(**named: Any) -> None:
@@ -76,8 +104,13 @@ def out(value: Any, shape: tuple[int, ...], like: Tensor) -> None:
         raise ValueError(f"out must have shape {list(shape)}, not {list(value.shape)}")
     if value.device != like.device:
         raise ValueError(f"out is on device {value.device}, but the inputs are on {like.device}")
-    if value.numel() and any(size > 1 and stride == 0 for size, stride in zip(shape, value.stride(), strict=True)):
-        raise ValueError("out is an expanded view, so its elements share memory")
+    writable("out", value)
+
+
+def _steps_over_the_others(number: int, axes: list[tuple[int, int]]) -> bool:
+    """Whether one step along an axis passes all that the axes of no greater stride reach."""
+    step = axes[number][1]
+    return step > sum((size - 1) * stride for size, stride in axes[:number] + axes[number + 1 :] if stride <= step)
 
 
 def _bound(name: str, value: Any, like: Tensor) -> Tensor | None:

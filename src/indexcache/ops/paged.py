@@ -1,7 +1,7 @@
 """Paged caches: describing one to the ops, and filling it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,18 @@ from indexcache.ops.library import define
 
 @dataclass(frozen=True, eq=False)
 class PagedCache:
-    """An engine's cache, which the ops take in place of `k` or `kv` and read where it lies.
+    """An engine's cache, which the ops take in place of `k`, `kv` or `v` and read where it lies.
 
-    `pages` is [N,P,D] floats, or uint8 [N,P,bytes] in a `format`. Position s of request r is token `s % P` of page
-    `block_table[r, s // P]`. Batch row b is request b, unless `requests`, [T] or [B,T], names one for each query.
-    A key whose page or request number is out of range does not exist, and is never read.
+    `pages` is [N,P,D] or [N,P,G,D] floats, or uint8 [N,P,bytes] in a `format`. Position s of request r is token
+    `s % P` of page `block_table[r, s // P]`. Batch row b is request b, unless `requests`, [T] or [B,T], names one for
+    each query. A key whose page or request number is out of range does not exist, and is never read.
+
+    >>> import torch
+    >>> from indexcache import PagedCache, index_scores
+    >>> pages = torch.arange(6.0).view(3, 2, 1)  # three pages of two keys
+    >>> cache = PagedCache(pages, block_table=torch.tensor([[2, 0]]))
+    >>> index_scores(torch.ones(1, 1, 1), cache, torch.ones(1, 1))
+    tensor([[4., 5., 0., 1.]])
     """
 
     pages: Tensor
@@ -27,10 +34,18 @@ class PagedCache:
 
 
 def write_cache(pages: Tensor, slots: Tensor, values: Tensor, *, format: str | None = None, ue8m0: bool = True) -> None:
-    """Quantises `values` [...,D] to `format`, and stores them in `pages` at `slots` [...].
+    """Quantises floating `values` [...,D] or [...,G,D] to `format`, and stores them in `pages` at `slots` [...].
 
-    A slot is `page * P + token`, and a negative one is skipped. `ue8m0` rounds the "fp8" format's scales up to
-    powers of two, which the other FP8 formats always do. A cache holds no gradients.
+    A slot is the integer `page * P + token`. A negative one is skipped, and one that is named twice gets the later
+    row. `ue8m0` rounds the "fp8" format's scales up to powers of two, which the other FP8 formats always do.
+    A cache holds no gradients.
+
+    >>> import torch
+    >>> from indexcache import write_cache
+    >>> pages = torch.zeros(2, 2, 1)
+    >>> write_cache(pages, torch.tensor([3, -1]), torch.tensor([[7.0], [8.0]]))
+    >>> pages.flatten()
+    tensor([0., 0., 0., 7.])
     """
     arguments.tensors(pages=pages, slots=slots, values=values)
     if torch.is_grad_enabled() and (values.requires_grad or pages.requires_grad):
@@ -42,14 +57,20 @@ def hadamard(x: Tensor) -> Tensor:
     """`x` [...,D] times the orthonormal Hadamard matrix, for D a power of two. It is its own inverse.
 
     Applied to both queries and keys it keeps their dot products, and spreads outliers before quantising.
+    The result has the shape and the floating dtype of `x`.
+
+    >>> import torch
+    >>> from indexcache import hadamard
+    >>> hadamard(torch.tensor([2.0, 0, 0, 0]))
+    tensor([1., 1., 1., 1.])
     """
     arguments.tensors(x=x)
     shapes.check_hadamard(x)
-    size, wide, half = x.shape[-1], x.float(), 1
-    while half < size:  # sums in a fixed order, unlike a matrix product's, so every device gives the same bits
-        a, b = wide.unflatten(-1, (size // (2 * half), 2, half)).unbind(-2)
+    head_dim, wide, half = x.shape[-1], x.float(), 1
+    while half < head_dim:  # sums in a fixed order, unlike a matrix product's, so every device gives the same bits
+        a, b = wide.unflatten(-1, (head_dim // (2 * half), 2, half)).unbind(-2)
         wide, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
-    return (wide * size**-0.5).to(x.dtype)
+    return (wide * head_dim**-0.5).to(x.dtype)
 
 
 def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None, str | None]:
@@ -62,23 +83,47 @@ def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None,
     return value.pages, value.block_table, value.requests, _format(value.format)
 
 
+def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
+    """The tensor of values, which an op finds through the keys' table."""
+    values, table, requests, format = unpack("v", v)
+    if isinstance(v, PagedCache) != isinstance(kv, PagedCache):
+        raise TypeError("v must be a PagedCache if kv is one, and a tensor otherwise")
+    if format is not None:
+        raise ValueError(f"v must have pages of floats, since format {format!r} cannot hold values alone")
+    if isinstance(kv, PagedCache) and not (_is_same(table, kv.block_table) and _is_same(requests, kv.requests)):
+        raise ValueError("v must have the block_table and the requests of kv")
+    return values
+
+
 def register() -> None:
-    schema = "write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()"
-    define(schema, _write, _write_fake)
+    define("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()", WriteCache)
 
 
-def _write_fake(pages: Tensor, slots: Tensor, values: Tensor, format: str | None, ue8m0: bool) -> None:
-    shapes.check_write(pages, slots, values, format)
+class WriteCache(NamedTuple):
+    pages: Tensor
+    slots: Tensor
+    values: Tensor
+    format: str | None
+    ue8m0: bool
+
+    def allocate(self) -> None:
+        shapes.check_write(self.pages, self.slots, self.values, self.format)
+
+    def run(self) -> None:
+        self.allocate()
+        pages, slots, values, format, ue8m0 = self
+        room = pages.shape[0] * pages.shape[1]
+        # On an accelerator this check would stall the stream, so there such a slot is skipped.
+        if slots.numel() and slots.is_cpu and int(slots.max()) >= room:
+            raise ValueError(f"slots holds {int(slots.max())}, but pages has only {room} slots")
+        if slots.numel() and room:
+            rows = values.reshape(slots.numel(), *values.shape[slots.dim() :])
+            keys.write(pages, slots.reshape(-1), rows, format, ue8m0)
 
 
-def _write(pages: Tensor, slots: Tensor, values: Tensor, format: str | None, ue8m0: bool) -> None:
-    shapes.check_write(pages, slots, values, format)
-    room = pages.shape[0] * pages.shape[1]
-    # On an accelerator this check would stall the stream, so there such a slot is skipped.
-    if slots.numel() and slots.is_cpu and slots.max() >= room:
-        raise ValueError(f"slots holds {int(slots.max())}, but pages has only {room} slots")
-    if slots.numel() and room:
-        keys.write(pages, slots.reshape(-1), values.reshape(slots.numel(), -1), format, ue8m0)
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Passing one tensor for both spares the comparison, which waits for the device."""
+    return a is b or (a is not None and b is not None and a.device == b.device and torch.equal(a, b))
 
 
 def _format(name: Any) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.blocks import fill_scores, scored_blocks
-from indexcache.backends.interface import UNVALIDATED, Indexer
+from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
 from indexcache.backends.native import DTYPES
 from indexcache.backends.tiles import row_blocks
 from indexcache.cache import int8
@@ -58,9 +58,8 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
         topk(scores, part.starts, part.ends, best_first, offset, indices)
 
 
-def sparse_attention(
-    q: Tensor, kv: Keys, indices: Tensor, scale: float, sink: Tensor | None, out: Tensor, lse: Tensor
-) -> None:
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+    q, kv, indices, scale, sink, _ = attention
     (heads, size), v_dim = q.shape[2:], out.shape[-1]
     segments, blocks = math.ceil(indices.shape[-1] / _SEGMENT), math.ceil(heads / _BLOCK_HEADS)
     padded_heads, padded_values = blocks * _BLOCK_HEADS, _round_up(v_dim, 64)
@@ -86,7 +85,7 @@ def source() -> str:
 
 
 def _score(indexer: Indexer, out: Tensor) -> None:
-    q, keys, weights, starts, ends, in_int8 = indexer
+    q, keys, weights, starts, ends, in_int8, _, _ = indexer
     (batch, queries, heads, size), tiles = q.shape, math.ceil(keys.length / _TILE_KEYS)
     padded_heads = _round_up(heads, 8)
     group = max(1, min(32, batch * queries * tiles // 512))  # queries that share each decoded tile of keys
@@ -129,7 +128,7 @@ def _describe(*tensors: Tensor | None) -> list[int]:
 
 def _describe_keys(keys: Keys) -> list[int]:
     number = 0 if keys.format is None else FORMATS[keys.format].number
-    return [*_describe(*keys[:3]), number, keys.size, keys.scale_bytes, keys.length]
+    return [*_describe(*keys[:3]), number, keys.head_dim, keys.scale_bytes, keys.length]
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -124,7 +124,7 @@ kernel void merge(device const float* values [[buffer(0)]], device const float* 
     float value = 0.0f;
     for (long part = first; part < last; part += step)
       value += values[part * call.padded_values + column] * precise::exp(sums[2 * part] - most);
-    write_float(out, call.out.dtype, at * call.out.size[3] + column, total == 0.0f ? 0.0f : value / denominator);
+    write_float(out, call.out.dtype, at * call.out.size[3] + column, total == 0.0f ? value : value / denominator);
   }
   if (group == 0 && lane == 0) lse[at] = total == 0.0f ? minus_infinity() : most + precise::log(total);
 }

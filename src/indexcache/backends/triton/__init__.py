@@ -12,8 +12,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from indexcache.backends.interface import UNVALIDATED, Indexer
-from indexcache.cache.keys import Keys
+from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
 
 _LEAST_RELEASE = (3, 7)
 INTERPRETER = "interpreter"
@@ -56,9 +55,8 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
     _launchers().select(architecture(out.device), indexer, best_first, offset, out)
 
 
-def sparse_attention(
-    q: Tensor, kv: Keys, indices: Tensor, scale: float, sink: Tensor | None, out: Tensor, lse: Tensor
-) -> None:
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+    q, kv, indices, scale, sink, _ = attention
     _launchers().sparse_attention(architecture(out.device), q, kv, indices, scale, sink, out, lse)
 
 

@@ -209,7 +209,7 @@ def _pages(keys: Keys) -> tuple[Any, Any]:
 
 def _coding(keys: Keys, operand: torch.dtype, has_fp8: bool) -> dict[str, Any]:
     return {
-        "SIZE": keys.size,
+        "SIZE": keys.head_dim,
         "FORMAT": keys.format,
         "PAGE": 0 if keys.table is None else keys.pages.shape[1],
         "SCALE_BYTES": keys.scale_bytes,

@@ -4,7 +4,7 @@
 namespace ic::IC_ISA {
 
 template <class Operand>
-int64_t spin_on(int64_t rounds) {
+int64_t multiply_adds(int64_t rounds) {
   constexpr int kSums = kTileVectors == 4 ? 16 : 12;
   static volatile float unknown = 0;  // keeps the compiler from working out the result
   const F a = splat(float(unknown)), b = splat(float(unknown));
@@ -18,14 +18,14 @@ int64_t spin_on(int64_t rounds) {
   return count;
 }
 
-inline int64_t spin(int64_t operand_bytes, int64_t rounds) {
+inline int64_t peak_flops(int64_t operand_bytes, int64_t rounds) {
 #ifdef IC_INT8_DOT
-  if (operand_bytes == 1) return spin_on<Int8>(rounds);
+  if (operand_bytes == 1) return multiply_adds<Int8>(rounds);
 #endif
 #ifdef IC_BF16_DOT
-  if (operand_bytes == 2) return spin_on<Bf16>(rounds);
+  if (operand_bytes == 2) return multiply_adds<Bf16>(rounds);
 #endif
-  return operand_bytes == 4 ? spin_on<Fp32>(rounds) : 0;
+  return operand_bytes == 4 ? multiply_adds<Fp32>(rounds) : 0;
 }
 
 }  // namespace ic::IC_ISA

@@ -1,0 +1,121 @@
+"""Linear layers for a few tokens on the CPU.
+
+Once attention is sparse, a decode step is mostly reading weights, and torch's product of a matrix with a few
+vectors reaches a third to a half of the memory's bandwidth. Whatever our kernel does not serve is left to torch.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from indexcache import backends
+from indexcache.backends import cpu, reference
+from indexcache.backends.gates import Work
+from indexcache.ops import arguments
+from indexcache.ops.library import LIBRARY, define
+
+__all__ = ["MIN_WEIGHTS", "linear", "per_head"]
+
+MIN_WEIGHTS = 1 << 16  # below this, the call costs more than it saves
+
+_MAX_TOKENS = 4  # kMaxVectors in csrc/kernels.h
+_DTYPES = (torch.float32, torch.bfloat16)
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_CPU, _WORK = torch.device("cpu"), Work(("linear",))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`: [...,out] from `x` [...,in], `weight` [out,in] and `bias` [out].
+
+    The kernel takes up to four tokens in fp32 or bf16, with gradients off and at least `MIN_WEIGHTS` weights.
+
+    >>> import torch
+    >>> from indexcache.ops.linear import linear
+    >>> linear(torch.ones(1, 3), torch.ones(2, 3))
+    tensor([[3., 3.]])
+    """
+    if _is_served(x, weight, bias, backend, weight_axes=2):
+        return _op(x, weight, bias, "cpu")
+    return functional.linear(x, weight, bias)
+
+
+def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tensor:
+    """[B,T,H,out] from `x` [B,T,H,in] and one matrix for each head, `matrices` [H,out,in].
+
+    >>> import torch
+    >>> from indexcache.ops.linear import per_head
+    >>> per_head(torch.ones(1, 1, 4, 3), torch.ones(4, 2, 3)).shape
+    torch.Size([1, 1, 4, 2])
+    """
+    if _is_served(x, matrices, None, backend, weight_axes=3):
+        return _op(x, matrices, None, "cpu")
+    by_head = x.flatten(0, 1).transpose(0, 1)
+    return torch.bmm(by_head, matrices.mT).transpose(0, 1).unflatten(0, x.shape[:2])
+
+
+class Linear(NamedTuple):
+    """The op. `weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    backend: str  # "cpu" or "reference"
+
+    def allocate(self) -> Tensor:
+        x, weight, bias, _ = self
+        if reason := _misfit(x, weight, bias):
+            raise ValueError(reason)
+        return x.new_empty((*x.shape[:-1], weight.shape[-2]))
+
+    def run(self) -> Tensor:
+        out = self.allocate()
+        x, weight, bias, backend = self
+        if backends.choose(backend, x.device, _WORK) is cpu:
+            cpu.linear(x, weight, bias, out)
+        else:
+            reference.linear(x, weight, bias, out)
+        return out
+
+
+def _is_served(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None, weight_axes: int) -> bool:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or backend not in (None, "cpu"):
+        return False
+    if torch.is_autocast_enabled("cpu") or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    for tensor in (x, weight) if bias is None else (x, weight, bias):
+        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
+            return False
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            return False
+    return (
+        weight.dim() == weight_axes
+        and weight.numel() >= MIN_WEIGHTS
+        and _misfit(x, weight, bias) is None
+        and backends.refusal("cpu", _CPU, _WORK) is None
+    )
+
+
+def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Why the op cannot take these tensors, or None if it can."""
+    x_shape, shape, dtype = x.shape, weight.shape, x.dtype
+    if dtype not in _DTYPES or weight.dtype != dtype or not (x.is_cpu and weight.is_cpu):
+        return "x and weight must be on the CPU, and both fp32 or both bf16"
+    if not 2 <= len(shape) <= len(x_shape) + 1 <= 5 or len(shape) > 3 or not 0 < weight.numel() <= arguments.INT32_MAX:
+        return "weight must be [out,in] or [H,out,in] with 1 to 2^31 elements, and x must have up to four axes"
+    if x_shape[-1] != shape[-1] or (len(shape) == 3 and x_shape[-2] != shape[0]):
+        return "x must be [...,in] or [...,H,in] to match weight"
+    if not 0 < x.numel() * shape[-2] <= _MAX_TOKENS * weight.numel():
+        return "x must hold one to four tokens"
+    if bias is not None and (bias.dtype != dtype or not bias.is_cpu or bias.shape != shape[-2:-1]):
+        return "bias must be [out], with the dtype and device of x"
+    if weight.stride(-1) != 1 and (weight.stride(-2) != 1 or bias is not None):
+        return "weight must have contiguous rows, or contiguous columns and no bias"
+    return None
+
+
+define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
+LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
+_op = torch.ops.indexcache.linear.default
