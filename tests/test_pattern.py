@@ -8,6 +8,8 @@ import transformers
 from indexcache import Pattern
 
 GLM = {"model_type": "glm_moe_dsa", "num_hidden_layers": 4}
+HYBRID = ["linear_attention", "indexed_attention"] * 2
+V41 = {"num_hidden_layers": 7, "compress_ratios": [0, 0, 2, 2, 2, 1, 1, 0], "index_source_layer_ids": [2, 5]}
 
 
 def test_is_an_immutable_value():
@@ -45,8 +47,14 @@ def test_uniform(freq, offset, letters):
         ({"index_topk_pattern": ["full", "Shared", "full", "full"]}, "FSFF"),
         ({"model_type": "deepseek_v4", "compress_ratios": [0, 4, 128, 4, 4]}, "FF"),
         ({"text_config": {"num_hidden_layers": 2, "index_topk_pattern": "FS"}}, "FS"),
+        ({"num_hidden_layers": 2, **Pattern("FSFS").to_config()}, "FS"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [0, 4, 128, 4, 4], **Pattern("FSF").to_config()}, "FS"),
+        ({"model_type": "glm5_next", "layer_types": HYBRID, "index_topk_pattern": "FS"}, "FS"),
+        ({"model_type": "glm5_next", "layer_types": HYBRID, "index_topk_pattern": "FFFS"}, "FFFS"),
+        ({"model_type": "deepseek_v41", "text_config": V41}, "FSSFS"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_from_config(keys, letters):
     assert Pattern.from_config(GLM | keys) == Pattern(letters)
 
@@ -93,7 +101,12 @@ def test_files_as_editors_save_them(encoding, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "not valid JSON"), (b"[1]", "JSON object"), (b"\xff\x00", "not Unicode"), (b"[" * 10**5, "not valid JSON")],
+    [
+        (b"", "not valid JSON"),
+        (b"[1]", "JSON object"),
+        (b"\xff\xd8\xff\xe0", "not Unicode"),
+        (b"[" * 10**5, "not valid JSON"),
+    ],
     ids=["empty", "list", "binary", "deep"],
 )
 def test_bad_files(content, cause, tmp_path):

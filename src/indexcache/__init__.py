@@ -8,14 +8,12 @@ from indexcache.pattern import Pattern
 from indexcache.search_result import SearchResult
 
 if TYPE_CHECKING:
-    from indexcache.calibrate.distilling import distill
-    from indexcache.calibrate.loss import distillation_loss
-    from indexcache.calibrate.searching import search
-    from indexcache.models.mtp import mtp_indices
-    from indexcache.models.patching import patch
-    from indexcache.models.recording import record, replay
-    from indexcache.models.stages import run_layers
-    from indexcache.models.trace import Trace
+    from indexcache.attention.mtp import mtp_indices
+    from indexcache.calibrate.distill.loss import distillation_loss
+    from indexcache.calibrate.distill.trainer import distill
+    from indexcache.calibrate.search.greedy import search
+    from indexcache.hf.patch import patch
+    from indexcache.hf.stages import run_layers
     from indexcache.ops import (
         PagedCache,
         causal_ends,
@@ -26,6 +24,8 @@ if TYPE_CHECKING:
         topk,
         write_cache,
     )
+    from indexcache.recording.blocks import record, replay
+    from indexcache.recording.trace import Trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,15 +60,15 @@ _HOMES = {
     "PagedCache": "ops",
     "write_cache": "ops",
     "hadamard": "ops",
-    "patch": "models.patching",
-    "run_layers": "models.stages",
-    "mtp_indices": "models.mtp",
-    "record": "models.recording",
-    "replay": "models.recording",
-    "Trace": "models.trace",
-    "search": "calibrate.searching",
-    "distill": "calibrate.distilling",
-    "distillation_loss": "calibrate.loss",
+    "patch": "hf.patch",
+    "run_layers": "hf.stages",
+    "mtp_indices": "attention.mtp",
+    "record": "recording.blocks",
+    "replay": "recording.blocks",
+    "Trace": "recording.trace",
+    "search": "calibrate.search.greedy",
+    "distill": "calibrate.distill.trainer",
+    "distillation_loss": "calibrate.distill.loss",
 }
 
 

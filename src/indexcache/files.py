@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing them so that nothing is lost."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -11,12 +10,6 @@ from pathlib import Path
 from typing import Any
 
 MAX_TEXT_BYTES = 256 << 20
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -30,9 +23,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. `name` says where the bytes came from."""
-    encoding = next((encoding for marks, encoding in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name} is not Unicode text (line {line}); save it as UTF-8") from None

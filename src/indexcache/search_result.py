@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from indexcache.files import read_json_object, replaced_file
-from indexcache.pattern import Pattern
+from indexcache.pattern import Pattern, placed
+from indexcache.pattern.config import Layers
 
 FORMAT = "indexcache.search"
 VERSION = 1
@@ -16,7 +17,10 @@ VERSION = 1
 
 @dataclass(eq=False)
 class SearchResult:
-    """A search, finished or not. `path` holds each step's pattern and loss, from the most indexers downward."""
+    """A search, finished or not. `path` holds each step's pattern and loss, from the most indexers downward.
+
+    `layer_passes` counts the decoder layers that each sample went through.
+    """
 
     keep: int
     identity: dict[str, Any] = field(repr=False)  # of the model, the samples and the options
@@ -29,16 +33,22 @@ class SearchResult:
 
     @property
     def finished(self) -> bool:
+        """Whether the search has got down to `keep` Full layers."""
         return bool(self.path) and str(self.path[-1][0]).count("F") <= self.keep
 
     @property
     def pattern(self) -> Pattern:
+        """The result: one letter for each indexer layer."""
         if not self.finished:
             raise ValueError("this search has not finished; run it again to resume it")
-        return next(pattern for pattern, _ in self.path if str(pattern).count("F") <= self.keep)
+        pattern = next(pattern for pattern, _ in self.path if str(pattern).count("F") <= self.keep)
+        if "layers" not in self.identity:
+            return pattern
+        return placed(pattern, Layers(*(tuple(self.identity["layers"][kind]) for kind in ("indexed", "lettered"))))
 
     @property
     def loss(self) -> float:
+        """Of `pattern`, on the search's own samples."""
         return dict(self.path)[self.pattern]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -50,6 +60,7 @@ class SearchResult:
             scratch.write_text(json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n")
 
     def to_json(self) -> dict[str, Any]:
+        """What `save` writes."""
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -60,6 +71,7 @@ class SearchResult:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SearchResult":
+        """Reads a file that `save`, `search` or the command wrote."""
         keys = read_json_object(path)
         if keys.get("format") != FORMAT:
             raise ValueError(f"{path} is not an indexcache search result")
@@ -68,8 +80,15 @@ class SearchResult:
         try:
             steps = [(Pattern(step["pattern"]), float(step["loss"])) for step in keys["path"]]
             costs = {int(place): (float(cost), int(step)) for place, (cost, step) in keys["costs"].items()}
-            totals = int(keys["layer_passes"]), float(keys["seconds"])
-            return cls(int(keys["keep"]), dict(keys["identity"]), steps, costs, *totals, keys["held_out"])
+            return cls(
+                keep=int(keys["keep"]),
+                identity=dict(keys["identity"]),
+                path=steps,
+                costs=costs,
+                layer_passes=int(keys["layer_passes"]),
+                seconds=float(keys["seconds"]),
+                held_out=keys["held_out"],
+            )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is a damaged search result ({type(error).__name__}: {error})") from None
 

@@ -8,7 +8,8 @@ from torch.nn import functional
 import tiny
 from indexcache import Pattern, distill, distillation_loss, index_scores, patch
 from indexcache.bench.memory import peak_memory
-from indexcache.calibrate import lesson, optimiser
+from indexcache.calibrate.distill.optimizer import Optimizer
+from indexcache.calibrate.distill.step import DistillationStep
 
 BATCHES = [tiny.make_tokens(seed=seed) for seed in range(3)]
 
@@ -46,22 +47,22 @@ def test_keys_that_do_not_count():
 @pytest.mark.parametrize("dense", [True, False])
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
 def test_the_targets_are_stock_attention(family, dense, multi_layer, monkeypatch):
-    monkeypatch.setattr(lesson, "_ELEMENTS", 9000)
-    monkeypatch.setattr("indexcache.calibrate.distilling._fit_gains", lambda *_: None)
-    monkeypatch.setattr("indexcache.models.chunks.CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("indexcache.calibrate.distill.student.MAX_ELEMENTS", 9000)
+    monkeypatch.setattr("indexcache.calibrate.distill.trainer._Trainer.fit_log_scales", lambda *_: None)
+    monkeypatch.setattr("indexcache.attention.chunks.CHUNK_ELEMENTS", 1)
     stock = tiny.share_by_hooks(tiny.make_model(family, **{"index_topk": 40} if dense else {}), "FSSF")
     stock.set_attn_implementation("eager")
-    model, ids, seen, indexed = tiny.make_model(family), BATCHES[0], [], lesson.Lesson.indexed
+    model, ids, seen, select = tiny.make_model(family), BATCHES[0], [], DistillationStep.select
     model.load_state_dict(stock.state_dict())
 
-    def note(self, role, keys, queries, ends, ranks, group):
-        q, weights = queries(slice(0, 40))
-        scores = index_scores(q, keys, weights, ends=ends).detach()
-        chosen = (ranks[..., None] == torch.arange(keys.shape[1])).any(-2)
+    def note(self, indexing):
+        query, selected = indexing.queries(slice(0, 40)), select(self, indexing)
+        scores = index_scores(query.q, indexing.keys, query.weights, ends=indexing.ends).detach()
+        chosen = (selected[..., None] == torch.arange(indexing.keys.shape[1])).any(-2)
         seen.append(scores if dense else scores.where(chosen, -math.inf))
-        indexed(self, role, keys, queries, ends, ranks, group)
+        return selected
 
-    monkeypatch.setattr(lesson.Lesson, "indexed", note)
+    monkeypatch.setattr(DistillationStep, "select", note)
     (loss,) = distill(model, [ids], "FSSF", steps=1, warmup=float(dense), multi_layer=multi_layer).losses
     attentions = stock(ids, output_attentions=True).attentions
     first = 40 if family == "deepseek_v4" else 0  # its compressed keys follow the window's
@@ -100,8 +101,9 @@ def test_the_model_may_learn_too():
     assert model(ids, labels=ids).loss < before - 0.2
 
 
-def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
-    whole, step, calls = tiny.make_model("glm_moe_dsa"), optimiser.Optimiser.step, itertools.count()
+@pytest.mark.parametrize("reloaded", [True, False])
+def test_it_resumes_from_a_checkpoint(reloaded, tmp_path, monkeypatch):
+    whole, step, calls = tiny.make_model("glm_moe_dsa"), Optimizer.step, itertools.count()
     options = {"pattern": "FSFS", "steps": 6, "warmup": 0.5}
     expected = distill(whole, BATCHES, **options).losses
 
@@ -110,18 +112,33 @@ def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         step(*arguments)
 
-    monkeypatch.setattr(optimiser.Optimiser, "step", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        distill(tiny.make_model("glm_moe_dsa"), BATCHES, **options, checkpoint=tmp_path / "state")
+    monkeypatch.setattr(Optimizer, "step", interrupted)
     resumed = tiny.make_model("glm_moe_dsa")
+    with pytest.raises(KeyboardInterrupt):
+        distill(resumed, BATCHES, **options, checkpoint=tmp_path / "state")
+    if reloaded:
+        resumed = tiny.make_model("glm_moe_dsa")
     assert distill(resumed, BATCHES, **options, checkpoint=tmp_path / "state").losses == expected
-    assert next(calls) < 4 + 6
+    assert next(calls) == 4 + 3
     assert not _changed(resumed, _weights(whole))
     with pytest.raises(ValueError, match=r"other .*pattern"):
         distill(resumed, BATCHES, **options | {"pattern": "FSSS"}, checkpoint=tmp_path / "state")
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(FileExistsError):
         distill(resumed, BATCHES, **options, checkpoint=tmp_path / "notes")
+
+
+@pytest.mark.parametrize("train_model", [False, True])
+@pytest.mark.parametrize("name", ["model.layers.0.self_attn.indexer.wk.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_checkpoint_never_replaces_another_models_weights(name, train_model, tmp_path):
+    options = {"pattern": "FSFS", "steps": 1, "train_model": train_model, "checkpoint": tmp_path / "state"}
+    distill(tiny.make_model("glm_moe_dsa"), BATCHES, **options)
+    other = tiny.make_model("glm_moe_dsa")
+    other.state_dict()[name].view(-1)[1].neg_()
+    before = _weights(other)
+    with pytest.raises(ValueError, match=r"other (trained )?weights"):
+        distill(other, BATCHES, **options)
+    assert not _changed(other, before)
 
 
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "glm5_next"])

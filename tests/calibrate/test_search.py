@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 import tiny
 from indexcache import Pattern, SearchResult, patch, search
-from indexcache.calibrate import trials
-from indexcache.calibrate.searching import paper_passes
+from indexcache.calibrate.search.evaluator import PatternEvaluator
+from indexcache.calibrate.search.greedy import paper_passes
 
 BATCHES = [tiny.make_tokens(seed=1), tiny.make_tokens(1, 33, seed=2)]
 
@@ -41,15 +41,20 @@ def test_it_finds_a_planted_pattern(exact):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_exact_search_is_the_papers(family):
+def test_the_exact_search_is_the_papers(family, tmp_path):
     model, letters = tiny.make_model(family), "FFFF"
     expected = [(letters, _loss(model, letters))]
     while letters != "FSSS":
         options = [f"{letters[:i]}S{letters[i + 1 :]}" for i in range(1, 4) if letters[i] == "F"]
         expected.append(min(((option, _loss(model, option)) for option in options), key=lambda pair: pair[1]))
         letters = expected[-1][0]
-    path = search(model, iter(BATCHES), exact=True).path
-    assert [(str(pattern), pytest.approx(loss, abs=1e-5)) for pattern, loss in path] == expected
+    result = search(model, iter(BATCHES), exact=True, save=tmp_path / "search.json")
+    assert [(str(pattern), pytest.approx(loss, abs=1e-5)) for pattern, loss in result.path] == expected
+
+    keys = model.config.get_text_config().to_dict() | SearchResult.load(tmp_path / "search.json").pattern.to_config()
+    assert Pattern.from_config(keys) == result.pattern
+    if family == "glm5_next":  # stock reads a letter for every layer
+        assert keys["indexer_types"] == ["full", "full", "shared", "shared", "shared"]
 
 
 def test_restarts_save_passes_and_change_no_result():
@@ -89,7 +94,7 @@ def test_layers_without_weights_stay_shared_and_stages_start_full():
 
 
 def test_it_resumes_after_an_interruption(tmp_path, monkeypatch):
-    model, path, loss, calls = _deep(), tmp_path / "search.json", trials.Trials.loss, itertools.count()
+    model, path, loss, calls = _deep(), tmp_path / "search.json", PatternEvaluator.loss, itertools.count()
     whole = search(model, BATCHES)
 
     def interrupted(*arguments):
@@ -97,7 +102,7 @@ def test_it_resumes_after_an_interruption(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return loss(*arguments)
 
-    monkeypatch.setattr(trials.Trials, "loss", interrupted)
+    monkeypatch.setattr(PatternEvaluator, "loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         search(model, BATCHES, save=path)
     with pytest.raises(ValueError, match="not finished"):
@@ -146,15 +151,36 @@ def test_bad_arguments(change, cause):
         search(tiny.make_model("glm_moe_dsa"), **{"batches": BATCHES} | change)
 
 
+def _offloaded(model, folder):
+    model.save_pretrained(folder)
+    places = {"model.embed_tokens": "disk", "model.layers": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu"}
+    return AutoModelForCausalLM.from_pretrained(
+        folder, device_map=places | {"lm_head": "disk"}, offload_folder=folder / "offload"
+    )
+
+
+def test_a_saved_search_knows_every_weight_wherever_it_is_placed(tmp_path):
+    model, path = tiny.make_model("glm_moe_dsa"), tmp_path / "search.json"
+    search(_offloaded(model, tmp_path / "same"), BATCHES[1:], keep=0.75, save=path)
+    assert len(search(model, BATCHES[1:], keep=0.5, save=path).path) == 3
+    for name in ("model.layers.1.mlp.up_proj.weight", "model.layers.2.mlp.gate.e_score_correction_bias"):
+        other = copy.deepcopy(model)
+        other.state_dict()[name].view(-1)[1] += 1e-3
+        with pytest.raises(ValueError, match="other weights"):
+            search(_offloaded(other, tmp_path / name), BATCHES[1:], keep=0.75, save=path)
+
+
+def test_a_head_that_is_kept_in_fp32():
+    model = tiny.make_model("hy_v4", torch.bfloat16)
+    model.lm_head.float()
+    assert search(model, BATCHES[1:], keep=1).loss == pytest.approx(_loss(model, "FFFF", BATCHES[1:]), abs=1e-4)
+
+
 def test_disk_offload_and_logits_in_parts(tmp_path, monkeypatch):
     model, rows = _deep(4), []
-    model.save_pretrained(tmp_path / "model")
-    places = {"model.embed_tokens": "disk", "model.layers": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu"}
-    offloaded = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "model", device_map=places | {"lm_head": "disk"}, offload_folder=tmp_path / "offload"
-    )
+    offloaded = _offloaded(model, tmp_path)
     expected = search(model, BATCHES)
-    monkeypatch.setattr("indexcache.calibrate.subject._LOGITS", 1)
+    monkeypatch.setattr("indexcache.calibrate.model._MAX_LOGITS", 1)
     offloaded.lm_head.register_forward_hook(lambda module, args, out: rows.append(len(out)))
     found = search(offloaded, BATCHES)
     assert offloaded.lm_head.weight.is_meta

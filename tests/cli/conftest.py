@@ -4,7 +4,7 @@ import pytest
 
 import tiny
 from indexcache.cli import main
-from indexcache.models.convert import convert
+from indexcache.convert import convert
 
 
 @pytest.fixture(scope="session")

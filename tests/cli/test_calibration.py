@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from indexcache import Pattern, SearchResult
-from indexcache.calibrate import distilling, held_out
+from indexcache.calibrate.distill import trainer
+from indexcache.calibrate.search import held_out
 from indexcache.cli import distill, search
 
 SMALL = "--dtype", "float32", "--tokens", 48, "--held-out", 2
@@ -58,7 +59,7 @@ def test_weights_beyond_a_memory_limit_are_offloaded(cli, converted, monkeypatch
     assess, offloaded = held_out.assess, []
     expected = cli.json("search", converted, *SMALL, "--out", "whole.json")
     monkeypatch.setattr(
-        held_out, "assess", lambda *x: offloaded.extend(p.is_meta for p in x[0].parameters()) or assess(*x)
+        held_out, "assess", lambda *x: offloaded.extend(p.is_meta for p in x[0].model.parameters()) or assess(*x)
     )
     assert cli.json("search", converted, *SMALL, "--max-memory", "200KiB")["path"] == expected["path"]
     assert any(offloaded)
@@ -86,9 +87,9 @@ def test_two_ranks_find_what_one_finds_and_distil_together(cli, converted, monke
 
     # Two ranks with a sample each take the step that one rank takes with both in its batch.
     options = "--freq", 2, "--steps", 1, "--warmup", 1, *SMALL
-    together, train = on_two_ranks("distill", converted, "two", *options), distilling.distill
+    together, train = on_two_ranks("distill", converted, "two", *options), trainer.distill
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(distilling, "distill", lambda model, x, *a, **k: train(model, [torch.cat(x)], *a, **k))
+    monkeypatch.setattr(trainer, "distill", lambda model, x, *a, **k: train(model, [torch.cat(x)], *a, **k))
     assert cli.json("distill", converted, "one", *options)["kl"] == pytest.approx(together["kl"], rel=1e-4)
     name = "model.layers.1.self_attn.indexer.weights_proj.weight"
     start, one, two = (load_file(f"{folder}/model.safetensors")[name] for folder in (converted, "one", "two"))

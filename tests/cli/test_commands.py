@@ -82,7 +82,7 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     assert [run["pattern"] for run in report["runs"]] == [None, "FFFF", "FFFF", "FSSS"]
     assert report["runs"][2]["loss"] == pytest.approx(report["runs"][1]["loss"], abs=0.01)
     assert "perplexity" in demo.render(report)
-    monkeypatch.delattr("indexcache.models.convert._write")
+    monkeypatch.delattr("indexcache.convert._write")
     assert cli.json(*command)["model"] == report["model"]
 
 

@@ -162,7 +162,7 @@ def _server(folder):
 
 
 def test_the_server_answers_a_crowd_as_it_answers_each_alone(tmp_path):
-    from indexcache.models.convert import convert
+    from indexcache.convert import convert
 
     convert(str(tiny.save_llama(tmp_path / "llama", head_dim=16)), tmp_path / "dsa", top_k=8)
     prompts = [tiny.make_tokens(1, 5 + 9 * number, seed=number)[0].tolist() for number in range(16)]

@@ -59,3 +59,11 @@ def test_a_distillation_checkpoint(model, tmp_path, native_calls):
     losses = distill(model, BATCHES, **DISTILLATION, checkpoint=checkpoint).losses
     assert losses == pytest.approx(EXPECTED["distillation_losses"], rel=1e-2)
     assert native_calls.count("select") == 2 * 4  # two Full layers, in the four steps that were left
+
+
+def test_the_older_fingerprints_still_refuse_another_model(model, tmp_path):
+    tiny.indexers(model)[0].wk.weight.data *= 2
+    with pytest.raises(ValueError, match="other weights"):
+        search(model, BATCHES, save=shutil.copy(V1 / "search.json", tmp_path))
+    with pytest.raises(ValueError, match="other trained weights"):
+        distill(model, BATCHES, **DISTILLATION, checkpoint=shutil.copy(V1 / "distillation.safetensors", tmp_path))

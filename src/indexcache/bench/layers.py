@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from indexcache.bench.memory import peak_memory
 from indexcache.bench.timing import OURS, Case, Result, Setting
-from indexcache.models.patching import patch
-from indexcache.models.release import require_transformers
+from indexcache.hf.compat import require_transformers
+from indexcache.hf.patch import patch
 
 _STOCK = "stock transformers"
 _DECODE_STEPS = 9
 
 
 @dataclass(frozen=True)
-class Subject:
+class Layer:
     name: str
     build: Callable[[Setting], Any]
     stock_bytes: Callable[[int], int]  # about what stock needs for a length, to skip a run that would not fit
@@ -29,22 +29,22 @@ class Subject:
 def cases(family: str, setting: Setting) -> list[Case]:
     """Both contenders at one length, and ours alone at a length that stock does not survive on 24 GiB."""
     require_transformers()
-    subject, lengths = _SUBJECTS[family]
+    layer, lengths = _LAYERS[family]
     both, alone = (96, 192) if setting.quick else lengths
     return [
-        partial(_measure, subject, setting, setting.tokens or both, with_stock=True),
-        partial(_measure, subject, setting, alone, with_stock=False),
+        partial(_measure, layer, setting, setting.tokens or both, with_stock=True),
+        partial(_measure, layer, setting, alone, with_stock=False),
     ]
 
 
 @torch.no_grad()
-def _measure(subject: Subject, setting: Setting, length: int, with_stock: bool) -> list[Result]:
-    model = subject.build(setting)
+def _measure(layer: Layer, setting: Setting, length: int, with_stock: bool) -> list[Result]:
+    model = layer.build(setting)
     hidden = setting.randn(1, length + _DECODE_STEPS, model.config.hidden_size)
-    prefill, decode = (Result(f"{subject.name} {phase}", f"{length} tokens") for phase in ("prefill", "decode"))
+    prefill, decode = (Result(f"{layer.name} {phase}", f"{length} tokens") for phase in ("prefill", "decode"))
     free = torch.cuda.mem_get_info()[0] if setting.device.type == "cuda" else psutil.virtual_memory().available
-    if with_stock and subject.stock_bytes(length) > free:
-        with_stock, prefill.skipped[_STOCK] = False, f"needs about {subject.stock_bytes(length) >> 30} GiB"
+    if with_stock and layer.stock_bytes(length) > free:
+        with_stock, prefill.skipped[_STOCK] = False, f"needs about {layer.stock_bytes(length) >> 30} GiB"
 
     outputs = {}
     for name in (OURS, _STOCK) if with_stock else (OURS,):
@@ -108,7 +108,7 @@ def _random_model(config: Any, setting: Setting) -> Any:
     return AutoModel.from_config(config, dtype=setting.dtype).to(setting.device).eval()
 
 
-_SUBJECTS = {
-    "glm-5": (Subject("GLM-5 layer", glm5_model, lambda length: 450 * length**2), (4096, 8192)),
-    "v4-flash": (Subject("V4-Flash attention", _v4_flash_attention, lambda length: 1000 * length**2), (4096, 32768)),
+_LAYERS = {
+    "glm-5": (Layer("GLM-5 layer", glm5_model, lambda length: 450 * length**2), (4096, 8192)),
+    "v4-flash": (Layer("V4-Flash attention", _v4_flash_attention, lambda length: 1000 * length**2), (4096, 32768)),
 }

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from indexcache import ops
+from indexcache.attention.hooks import Hook
+from indexcache.attention.indexing import Indexing, spread_outliers
 from indexcache.bench.timing import Case, Result, Setting
 from indexcache.cache.formats import FORMATS
-from indexcache.models import loading
-from indexcache.models.patching import patch
-from indexcache.models.selection import as_scored
+from indexcache.checkpoint import load
+from indexcache.hf.installation import installation_of
+from indexcache.hf.patch import patch
 from indexcache.sample import sample_text
 
 
@@ -26,25 +26,40 @@ def cases(setting: Setting, model: Callable[[], str]) -> list[Case]:
 @torch.no_grad()
 def _measure(setting: Setting, source: Callable[[], str]) -> list[Result]:
     folder = source()
-    model = loading.load_model(folder, setting.dtype).to(setting.device)
+    model = load.load_model(folder, setting.dtype).to(setting.device)
     length = 8 * model.config.index_topk
-    tokens = loading.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
-    select, recalls = ops.select, defaultdict(list)
-
-    def compared(q: Tensor, k: Tensor, weights: Tensor, top_k: int, out: Tensor, **options: Any) -> None:
-        exact = select(q, k, weights, top_k, out=out, **options)
-        chosen = exact.new_zeros((*exact.shape[:2], k.shape[1]), dtype=torch.bool).scatter_(-1, exact.long(), True)
-        padded = [functional.pad(x, (0, -x.shape[-1] % 32)) for x in (q, k)]
-        for suffix, pair in (("", padded), (", rotated", [as_scored(x, int8=True) for x in (q, k)])):
-            for name in ("int8", "fp8", "mxfp4"):
-                format, in_int8 = FORMATS[name], name == "int8"
-                rounded = pair if in_int8 else [format.decode(*format.encode(x.float(), True)) for x in pair]
-                options["int8"] = in_int8
-                found = select(rounded[0], rounded[1], weights, top_k, **options)
-                recalls[name + suffix].append(chosen.gather(-1, found.long()).flatten())
+    tokens = load.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
 
     patch(model)
-    with mock.patch.object(ops, "select", compared):
+    recall = _Recall()
+    with installation_of(model).hooked(lambda arguments: recall):
         model.model(torch.tensor([tokens[:length]], device=setting.device), use_cache=False)
-    figures = {name: float(torch.cat(hits).float().mean()) for name, hits in recalls.items()}
+    figures = {name: float(torch.cat(hits).float().mean()) for name, hits in recall.hits.items()}
     return [Result("recall, queries and keys both quantised", f"{length} tokens, k={length // 8}", figures=figures)]
+
+
+class _Recall(Hook):
+    """Selects again in each format, and notes which of those indices the exact selection has too."""
+
+    def __init__(self) -> None:
+        self.hits: dict[str, list[Tensor]] = defaultdict(list)
+
+    def select(self, indexing: Indexing) -> Tensor:
+        exact, keys, top_k = indexing.run(), indexing.keys, indexing.top_k
+        span = slice(top_k, exact.shape[1])  # the queries that have a choice
+        query = indexing.queries(span)
+        is_exact = torch.zeros((*query.q.shape[:2], keys.shape[1]), dtype=torch.bool, device=keys.device)
+        is_exact.scatter_(-1, exact[:, span].long(), True)
+
+        padded = [functional.pad(x, (0, -x.shape[-1] % 32)) for x in (query.q, keys)]
+        rotated = [spread_outliers(x, int8=True) for x in (query.q, keys)]
+        for suffix, pair in (("", padded), (", rotated", rotated)):
+            for name in ("int8", "fp8", "mxfp4"):
+                q, k = pair if name == "int8" else (_rounded(x, name) for x in pair)
+                found = ops.select(q, k, query.weights, top_k, ends=indexing.ends[:, span], int8=name == "int8")
+                self.hits[name + suffix].append(is_exact.gather(-1, found.long()).flatten())
+        return exact
+
+
+def _rounded(x: Tensor, format: str) -> Tensor:
+    return FORMATS[format].decode(*FORMATS[format].encode(x.float(), True))

@@ -9,8 +9,8 @@ from torch import nn
 
 from indexcache.bench.layers import glm5_model
 from indexcache.bench.timing import OURS, Case, Result, Setting
-from indexcache.models.patching import patch
-from indexcache.models.release import require_transformers
+from indexcache.hf.compat import require_transformers
+from indexcache.hf.patch import patch
 
 _ALL = "all Full"
 

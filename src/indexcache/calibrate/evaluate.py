@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.nn import functional
 
 from indexcache.backends.tiles import spans
 from indexcache.progress import bar
+from indexcache.protocols import LanguageModel
 
 _PASS_TOKENS = 2048  # a longer window goes through the cache in parts, so that its logits are never all held
 _LOSS_ROWS = 64  # logits widened to fp32 at a time
@@ -36,7 +36,7 @@ def windows(tokens: list[int], context: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def evaluate(model: Any, runs: list[Tensor], label: str = "Evaluating") -> Evaluation:
+def evaluate(model: LanguageModel, runs: list[Tensor], label: str = "Evaluating") -> Evaluation:
     total, predicted = 0.0, sum(run.shape[1] - 1 for run in runs)
     passes = sum(len(spans(run.shape[1], _PASS_TOKENS)) for run in runs)
     layers = model.get_decoder().layers
@@ -52,7 +52,7 @@ def evaluate(model: Any, runs: list[Tensor], label: str = "Evaluating") -> Evalu
     return Evaluation(total / predicted, predicted, time.perf_counter() - started)
 
 
-def _summed_loss(model: Any, run: Tensor) -> float:
+def _summed_loss(model: LanguageModel, run: Tensor) -> float:
     total, cache, parts = 0.0, None, spans(run.shape[1], _PASS_TOKENS)
     for part in parts:
         output = model(input_ids=run[:, part], cache=cache, use_cache=len(parts) > 1)

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from indexcache.bench import context, layers, machine, ops, recall, serving, sharing
     from indexcache.bench.timing import Setting
-    from indexcache.models.release import require_transformers
+    from indexcache.hf.compat import require_transformers
 
     device = options.chosen_device(arguments)
     setting = Setting(device, options.chosen_dtype(arguments, device.type), arguments.quick, arguments.tokens)

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from indexcache.calibrate import text
+from indexcache import families
+from indexcache.calibrate import data
 from indexcache.cli import options
+from indexcache.pattern.config import read_config
 from indexcache.sample import sample_text
 
 
@@ -49,30 +51,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
     """`samples` is the most that all the ranks together want."""
-    documents = text.read_dataset(arguments.dataset) if arguments.dataset else None
-    documents = text.read_documents(arguments.text) if arguments.text else documents
-    others = text.read_documents(arguments.held_out_text) if arguments.held_out_text else None
+    documents = data.read_dataset(arguments.dataset) if arguments.dataset else None
+    documents = data.read_documents(arguments.text) if arguments.text else documents
+    others = data.read_documents(arguments.held_out_text) if arguments.held_out_text else None
 
     import torch
-
-    from indexcache.calibrate.subject import dense_length
 
     with _ranks(arguments) as rank, tempfile.TemporaryDirectory(prefix="indexcache-offload-") as folder:
         config, tokenizer = options.load_description(arguments)
         keys = config.get_text_config()
         keys.index_topk = arguments.top_k or keys.index_topk
-        dense = dense_length(keys)
+        dense = families.by_config(read_config(config)).dense_length(keys, keys.index_topk)
         length = arguments.tokens or min(8 * dense, keys.max_position_embeddings)
         if length <= dense:
             raise ValueError(
                 f"--tokens must be over {dense}: with k={keys.index_topk}, shorter samples select every key"
             )
 
-        content = sample_text() if documents is None else text.joined(documents, tokenizer)
+        content = sample_text() if documents is None else data.joined(documents, tokenizer)
         splits = [(content[:cut], content[cut:]) for cut in (len(content) * 4 // 5, len(content) // 2)]
-        for first, rest in splits if others is None else [(content, text.joined(others, tokenizer))]:
-            runs = text.windows(first, tokenizer, length, samples)
-            if unseen := text.windows(rest, tokenizer, length, arguments.held_out):
+        for first, rest in splits if others is None else [(content, data.joined(others, tokenizer))]:
+            runs = data.windows(first, tokenizer, length, samples)
+            if unseen := data.windows(rest, tokenizer, length, arguments.held_out):
                 break
         if not (runs and unseen):
             raise ValueError(f"the text is too short for a sample of {length} tokens and one to hold out; see --tokens")
@@ -83,7 +83,7 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
             limits = dict.fromkeys([*devices, "cpu"], arguments.max_memory)
             placement = {"device_map": "auto", "max_memory": limits, "offload_folder": folder}
         model, report = options.load_patched(arguments, config, **placement)
-        parts = text.spread(runs, samples), text.spread(unseen, arguments.held_out)
+        parts = data.spread(runs, samples), data.spread(unseen, arguments.held_out)
         seen, held_out = ([torch.tensor([run]) for run in part] for part in parts)
         yield Job(model, tokenizer, seen, held_out, report, rank == 0)
 

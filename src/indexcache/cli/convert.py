@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from indexcache.models.convert import convert
+    from indexcache.convert import convert
 
     options.quiet_transformers()
     conversion = convert(arguments.source, arguments.out.expanduser(), arguments.top_k)

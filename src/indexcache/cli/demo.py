@@ -27,20 +27,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from indexcache.calibrate.evaluate import windows
-    from indexcache.models import loading
-    from indexcache.models.patching import patch
+    from indexcache.checkpoint import load
+    from indexcache.hf.patch import patch
 
     options.quiet_transformers()
     machine, dtype = info.run(), options.chosen_dtype(arguments)
     folder = str(converted(arguments.source))
-    config = loading.load_config(folder)
+    config = load.load_config(folder)
     if arguments.tokens > config.max_position_embeddings:
         raise ValueError(f"--tokens is over the model's limit of {config.max_position_embeddings}")
-    tokens = loading.load_tokenizer(folder, config)(sample_text()[_TEXT_START:], verbose=False).input_ids
+    tokens = load.load_tokenizer(folder, config)(sample_text()[_TEXT_START:], verbose=False).input_ids
     sample = windows(tokens, arguments.tokens)[:1]
 
-    runs = [_measure("dense source", loading.load_model(arguments.source, dtype), sample, None)]
-    model = loading.load_model(folder, dtype, config)
+    runs = [_measure("dense source", load.load_model(arguments.source, dtype), sample, None)]
+    model = load.load_model(folder, dtype, config)
     every, quarter = (Pattern.uniform(config.num_hidden_layers, freq, offset=1) for freq in (1, 4))
     quarter = SEARCHED if arguments.source == SOURCE else quarter
     runs.append(_measure("stock DSA", model, sample, every))
@@ -77,7 +77,7 @@ def render(report: dict[str, Any]) -> str:
 
 def converted(source: str) -> Path:
     """The source's conversion in the user's cache folder, made if it is not there yet."""
-    from indexcache.models.convert import FORMAT_VERSION, convert
+    from indexcache.convert import FORMAT_VERSION, convert
 
     local = Path(source).expanduser().resolve()
     name = source.replace("/", "--")

@@ -34,17 +34,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if out in checkpoint.resolve().parents:
         raise ValueError("--checkpoint must lie outside OUT, which appears only when it is complete")
     with calibration.job(arguments, arguments.steps * int(os.environ.get("WORLD_SIZE", 1))) as job:
-        from indexcache.calibrate.distilling import distill
-        from indexcache.calibrate.held_out import sample_losses
-        from indexcache.calibrate.subject import Subject
-        from indexcache.models.export import save_shared
+        from indexcache.calibrate.distill.trainer import distill
+        from indexcache.calibrate.model import CalibrationModel
+        from indexcache.calibrate.search.held_out import sample_losses
+        from indexcache.checkpoint.export import save_shared
 
-        subject, pattern = Subject(job.model), job.report["pattern"]
+        model, pattern = CalibrationModel(job.model), job.report["pattern"]
 
         def held_out_loss(letters: str) -> float:
-            return statistics.fmean(sample_losses(subject, letters, subject.batches(job.held_out)))
+            return statistics.fmean(sample_losses(model, letters, model.checked_batches(job.held_out)))
 
-        losses = {"all": held_out_loss(str(subject.layout.fullest_pattern())), "before": held_out_loss(pattern)}
+        losses = {"all": held_out_loss(str(model.layout.fullest_pattern())), "before": held_out_loss(pattern)}
         chosen = {name: getattr(arguments, name) for name in ("steps", "warmup", "learning_rate", "train_model")}
         started = time.perf_counter()
         result = distill(

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace | None = None) -> dict[str, Any]:
 
     from indexcache import backends
     from indexcache.backends import native
-    from indexcache.models.release import SUPPORTED
+    from indexcache.hf.compat import SUPPORTED
 
     devices = [torch.device("cpu"), *filter(None, [torch.accelerator.current_accelerator(check_available=True)])]
     try:

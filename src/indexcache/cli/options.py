@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from indexcache.pattern import Pattern, count_indexer_layers, for_config, read_config
+from indexcache import families
+from indexcache.pattern import Pattern
+from indexcache.pattern.config import Layers, read_config
 from indexcache.search_result import SearchResult, is_search_file
 
 if TYPE_CHECKING:
     import torch
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be an integer of at least {least}, not {text!r}")
+        if not text.strip().isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be an integer of at least {minimum}, not {text!r}")
         return int(text)
 
     return parse
@@ -30,12 +32,13 @@ def add_pattern(parser: argparse.ArgumentParser) -> None:
 
 def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pattern | None:
     """The pattern that the options give for a config, if they give one."""
-    layers = count_indexer_layers(keys)
+    layers = Layers.of(keys)
     if arguments.pattern is not None:
         is_file = arguments.pattern.lower().endswith(".json") or is_search_file(Path(arguments.pattern))
-        return for_config(SearchResult.load(arguments.pattern).pattern if is_file else arguments.pattern, keys)
+        pattern = SearchResult.load(arguments.pattern).pattern if is_file else Pattern(arguments.pattern)
+        return Pattern(layers.long(str(pattern)))
     if arguments.freq is not None:
-        return Pattern.uniform(layers, arguments.freq, keys.get("index_skip_topk_offset", 2))
+        return Pattern.uniform(len(layers.lettered), arguments.freq, keys.get("index_skip_topk_offset", 2))
     return None
 
 
@@ -52,7 +55,7 @@ def add_dtype(parser: argparse.ArgumentParser, default: str = "auto") -> None:
 def chosen_dtype(arguments: argparse.Namespace, device: str = "cpu") -> "torch.dtype":
     import torch
 
-    from indexcache.models.loading import fastest_dtype
+    from indexcache.checkpoint.load import fastest_dtype
 
     return fastest_dtype(torch.device(device)) if arguments.dtype == "auto" else getattr(torch, arguments.dtype)
 
@@ -90,27 +93,27 @@ def add_model(parser: argparse.ArgumentParser, with_pattern: bool = True) -> Non
 def load_description(arguments: argparse.Namespace) -> tuple[Any, Any]:
     """The model's config and tokenizer. Bad options fail here, before the weights load."""
     from indexcache import backends
-    from indexcache.models import families, loading
+    from indexcache.checkpoint import load
 
     backends.choose(arguments.backend, chosen_device(arguments))
     quiet_transformers()
-    config = loading.load_config(arguments.model)
-    if config.model_type.removesuffix("_text") not in families.FAMILIES:
-        raise ValueError(families.refusal(config.model_type))
+    config = load.load_config(arguments.model)
+    if reason := families.refusal(config.model_type):
+        raise ValueError(reason)
     chosen_pattern(arguments, read_config(config))
-    return config, loading.load_tokenizer(arguments.model, config)
+    return config, load.load_tokenizer(arguments.model, config)
 
 
 def load_patched(arguments: argparse.Namespace, config: Any, **placement: Any) -> tuple[Any, dict[str, Any]]:
     """The patched model, and a report of how it runs."""
     from indexcache import backends
-    from indexcache.models import loading
-    from indexcache.models.layout import find_layout
-    from indexcache.models.patching import patch
+    from indexcache.checkpoint import load
+    from indexcache.hf.layout import find_layout
+    from indexcache.hf.patch import patch
 
     device = chosen_device(arguments)
     dtype, pattern = chosen_dtype(arguments, device.type), chosen_pattern(arguments, read_config(config))
-    model = loading.load_model(arguments.model, dtype, config, **placement)
+    model = load.load_model(arguments.model, dtype, config, **placement)
     pattern = find_layout(model).fullest_pattern() if arguments.fullest else pattern
     handle = patch(model if placement else model.to(device), pattern, arguments.backend, int8=arguments.int8)
     return model, {
@@ -129,7 +132,7 @@ def dtype_name(dtype: "torch.dtype") -> str:
 
 def quiet_transformers() -> None:
     """Leaves standard error to our own messages, and to progress bars on a terminal."""
-    from indexcache.models.release import require_transformers
+    from indexcache.hf.compat import require_transformers
 
     require_transformers()
     from huggingface_hub.utils import logging as hub_logging

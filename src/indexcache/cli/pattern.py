@@ -6,15 +6,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from indexcache import families
 from indexcache.cli import options, text
 from indexcache.files import read_json_object, replaced_file
-from indexcache.pattern import Pattern, read_config, with_pattern
+from indexcache.pattern import Pattern, with_pattern
+from indexcache.pattern.config import read_config, require_indexer
 from indexcache.search_result import SearchResult, is_search_file
-
-_NOTES = {
-    "deepseek_v32": "Stock transformers runs every indexer of this model; indexcache.patch follows the pattern.",
-    "deepseek_v4": "One letter for each ratio-4 layer. Stock transformers, vLLM and SGLang do not share in this model.",
-}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +27,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"give the model as CONFIG, and the search as --pattern {arguments.config}")
         return _report(SearchResult.load(source).pattern, [])
     keys = read_config(source)
+    require_indexer(keys)
     pattern = options.chosen_pattern(arguments, keys) or Pattern.from_config(keys)
-    notes = [_NOTES[kind]] if (kind := str(keys.get("model_type"))) in _NOTES else []
+    notes = [note] if (note := families.by_config(keys).note) else []
     if isinstance(stored := keys.get("indexer_types"), list) and len(stored) == len(pattern):
         absent = [str(i) for i, letter in enumerate(pattern) if letter == "F" and stored[i] == "shared"]
         if absent:

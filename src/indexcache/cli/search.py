@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from indexcache.cli import calibration, info, options, pattern, text
-from indexcache.pattern import for_config, read_config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,29 +37,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    from indexcache.calibrate import report as html
+    from indexcache.calibrate.search import report as html
 
     page = arguments.report or arguments.out.with_suffix(".html")
     if page.resolve() == arguments.out.resolve():
         raise ValueError("--out and --report name the same file")
     html.check_replaceable(page)
     with calibration.job(arguments, arguments.samples) as job:
-        from indexcache.calibrate.held_out import assess
-        from indexcache.calibrate.searching import paper_passes, search
+        from indexcache.calibrate.model import CalibrationModel
+        from indexcache.calibrate.search.greedy import paper_passes, search
+        from indexcache.calibrate.search.held_out import assess
 
         chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
         result = search(job.model, job.samples, arguments.keep, save=arguments.out, **chosen)
-        result.held_out = assess(job.model, result, job.held_out)
+        result.held_out = assess(CalibrationModel(job.model), result, job.held_out)
     if not job.is_first_rank:
         return None
     result.save(arguments.out)
-    keys = read_config(job.model.config)
     report = {
         **job.report,
         **result.to_json(),
-        **pattern.engine_flags(for_config(result.pattern, keys)),
+        **pattern.engine_flags(result.pattern),
         "samples": len(job.samples),
-        "paper_passes": paper_passes(result, keys["num_hidden_layers"]),
+        "paper_passes": paper_passes(result, job.model.config.get_text_config().num_hidden_layers),
         "machine": info.machine(info.run(), options.chosen_device(arguments).type),
         "out": str(arguments.out),
         "report": str(page),

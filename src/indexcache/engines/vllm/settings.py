@@ -2,14 +2,14 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from indexcache.pattern import Pattern, read_config, read_pattern
+from indexcache.pattern import Pattern
+from indexcache.pattern.config import PATTERN_KEYS, read_config, read_letters
 
-_PATTERN_KEYS = ("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
 _FP8 = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
@@ -27,15 +27,15 @@ def check(config: Any) -> None:
     }
     if asked := [name for name, is_asked in unsupported.items() if is_asked]:
         raise ValueError(f"indexcache does not serve DSA models with {asked[0]}")
-    pattern(config), is_fp8(config), rotary(model)
+    pattern(config), is_fp8(config), rope_scaling(model)
 
 
 def pattern(config: Any) -> Pattern:
     """The config's, unless --hf-overrides has a key for it: transformers fills indexer_types before those apply."""
     keys, overrides = read_config(config.model_config.hf_config), config.model_config.hf_overrides
-    given = [key for key in _PATTERN_KEYS if isinstance(overrides, dict) and overrides.get(key) is not None]
-    outranking = _PATTERN_KEYS[: min(2, _PATTERN_KEYS.index(given[0]))] if given else ()
-    return read_pattern({key: value for key, value in keys.items() if key not in outranking})[0]
+    given = [key for key in PATTERN_KEYS if isinstance(overrides, dict) and overrides.get(key) is not None]
+    outranking = PATTERN_KEYS[: min(2, PATTERN_KEYS.index(given[0]))] if given else ()
+    return Pattern(read_letters({key: value for key, value in keys.items() if key not in outranking}))
 
 
 def is_fp8(config: Any) -> bool:
@@ -48,18 +48,24 @@ def is_fp8(config: Any) -> bool:
     return name in _FP8
 
 
-def rotary(model: Any) -> tuple[Tensor, float, float]:
-    """As transformers has them: the frequencies, a factor for cosine and sine, and one for the softmax's scale."""
+class RopeScaling(NamedTuple):
+    frequencies: Tensor
+    factor: float = 1.0  # on cosine and sine
+    softmax_factor: float = 1.0
+
+
+def rope_scaling(model: Any) -> RopeScaling:
+    """As transformers has it."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope, size = model.rope_parameters, model.qk_rope_head_dim
+    rope, width = model.rope_parameters, model.qk_rope_head_dim
     kind = rope.get("rope_type", "default")
     if kind == "default":
-        return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0, 1.0
+        return RopeScaling(1 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width))
     if kind not in ("yarn", "linear", "llama3", "longrope") or rope.get("short_factor") != rope.get("long_factor"):
         raise ValueError(f"indexcache needs RoPE with fixed frequencies, and this model's is {kind}")
     sized = copy.copy(model)
-    sized.head_dim = size
+    sized.head_dim = width
     frequencies, factor = ROPE_INIT_FUNCTIONS[kind](sized)
-    gain = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
-    return frequencies, factor, gain**2
+    mscale = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
+    return RopeScaling(frequencies, factor, mscale**2)

@@ -1,0 +1,39 @@
+"""The arguments of a layer's sparse attention, which a hook may read or change."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from indexcache import ops
+from indexcache.attention.plan import LayerPlan
+
+
+class KeyValues(NamedTuple):
+    """The rows that a layer's indices name, and how they are attended to."""
+
+    keys: Tensor | ops.PagedCache  # [B,S,D]
+    scale: float
+    v_dim: int | None = None  # the values are this many first columns of the keys
+    sink: Tensor | None = None
+    # Where a sliding window shares the softmax with compressed keys: the first columns of the indices, which no
+    # indexer chose, and the first rows, which no indexer key stands for.
+    window: int = 0
+    window_rows: int = 0
+
+
+class AttentionCall(NamedTuple):
+    plan: LayerPlan
+    span: slice  # which of the pass's tokens these queries are
+    q: Tensor  # [B,T,H,D]
+    kv: KeyValues
+    indices: Tensor  # [B,T,K]
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        """`out` and `lse`."""
+        kv, keys = self.kv, self.kv.keys
+        if isinstance(keys, ops.PagedCache) and keys.requests is not None:
+            keys = ops.PagedCache(keys.pages, keys.block_table, keys.format, keys.requests[..., self.span])
+        backend = self.plan.options.backend
+        return ops.sparse_attention(
+            self.q, keys, self.indices, scale=kv.scale, v_dim=kv.v_dim, sink=kv.sink, backend=backend
+        )

@@ -1,0 +1,36 @@
+"""Each layer's part in a pattern."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices of `patch` that all layers have in common."""
+
+    backend: str | None = None
+    int8: bool = False
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    layer: int
+    source: int | None  # the layer whose indexer serves this one; None where no indexer is used
+    options: Options = Options()
+
+    @property
+    def is_full(self) -> bool:
+        return self.source == self.layer
+
+
+def sources(layers: Sequence[int], letters: str) -> dict[int, int]:
+    """For each of the indexer `layers`, which have one letter each, the Full layer whose indices it uses."""
+    found: dict[int, int] = {}
+    source = None
+    for layer, letter in zip(layers, letters, strict=True):
+        if letter == "F":
+            source = layer
+        if source is None:
+            raise ValueError(f"layer {layer} is Shared, but no earlier layer runs an indexer for it to share")
+        found[layer] = source
+    return found

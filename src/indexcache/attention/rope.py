@@ -1,0 +1,52 @@
+"""Rotary position embeddings, in the layouts that the families use."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rope(NamedTuple):
+    """Each token's cosines and sines, [B,T,R] or [1,T,R], for rotating R columns."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def part(self, span: slice) -> "Rope":
+        return Rope(self.cos[:, span], self.sin[:, span])
+
+    def inverse(self) -> "Rope":
+        return Rope(self.cos, -self.sin)
+
+
+def rotate(x: Tensor, rope: Rope | None, *, interleaved: bool) -> Tensor:
+    """Rotates all columns of `x` [B,T,H,D], whose pairs are neighbours if `interleaved`, or else half a row apart.
+
+    The result has its pairs half a row apart either way. Queries and keys are reordered alike, so that cancels.
+    """
+    if rope is None or not x.shape[-1]:
+        return x
+    half = x.shape[-1] // 2
+    cos, sin = rope.cos[..., None, :half], rope.sin[..., None, :half]
+    # Copying each half once lets the six passes below run vectorised.
+    first, second = (x[..., 0::2].contiguous(), x[..., 1::2].contiguous()) if interleaved else x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def rotate_part(x: Tensor, rope: Rope | None, width: int, *, interleaved: bool, last: bool = False) -> Tensor:
+    """As `rotate`, for only the first or the `last` `width` columns."""
+    if rope is None or width == x.shape[-1]:
+        return rotate(x, rope, interleaved=interleaved)
+    if last:
+        nope, rotated = x.split([x.shape[-1] - width, width], -1)
+        return torch.cat([nope, rotate(rotated, rope, interleaved=interleaved)], -1)
+    return torch.cat([rotate(x[..., :width], rope, interleaved=interleaved), x[..., width:]], -1)
+
+
+def rotate_last_pairs(x: Tensor, rope: Rope) -> Tensor:
+    """Rotates neighbouring pairs in the last columns of `x` [B,T,H,D], in fp32, and leaves each in its place."""
+    nope = x.shape[-1] - rope.cos.shape[-1]
+    cos, sin = rope.cos[..., None, ::2], rope.sin[..., None, ::2]
+    first, second = x[..., nope::2].float(), x[..., nope + 1 :: 2].float()
+    rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+    return torch.cat([x[..., :nope], rotated.to(x.dtype)], -1)

@@ -1,0 +1,44 @@
+"""IndexCache: what one forward pass carries from its Full layers to its Shared ones."""
+
+from torch import Tensor
+
+from indexcache.attention.hooks import Hook
+from indexcache.attention.plan import LayerPlan
+from indexcache.attention.positions import Positions
+
+
+class ForwardPass:
+    """It travels with the layers' arguments rather than on the model, so threads never see each other's.
+
+    It is no dataclass, since FSDP hands each layer a copy of those.
+    """
+
+    def __init__(self, hook: Hook | None = None, *, keep_all: bool = False) -> None:
+        """A backward pass may recompute any layer, and needs `keep_all`. Otherwise only the latest indices are kept."""
+        self.hook = hook or Hook()
+        self.indices: dict[int, Tensor] = {}  # by Full layer
+        self._keep_all = keep_all
+        self._latest_positions: tuple[Tensor, Positions] | None = None
+
+    def store(self, plan: LayerPlan, indices: Tensor) -> None:
+        if not self._keep_all:
+            self.indices.clear()
+        self.indices[plan.layer] = indices
+
+    def lookup(self, plan: LayerPlan) -> Tensor:
+        if plan.source not in self.indices:
+            raise ValueError(
+                f"layer {plan.layer} is Shared, but was given no indices from layer {plan.source}; "
+                "call the whole model, or carry them with indexcache.run_layers"
+            )
+        return self.indices[plan.source]
+
+    def positions(self, mask: Tensor, length: int) -> Positions:
+        """Worked out once for all the layers that are given the same counts."""
+        if self._latest_positions is not None:
+            known_mask, known = self._latest_positions
+            if known_mask is mask and known.length == length:
+                return known
+        positions = Positions(mask, length)
+        self._latest_positions = mask, positions
+        return positions

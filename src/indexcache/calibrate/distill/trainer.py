@@ -1,0 +1,233 @@
+"""`distill`: training each Full layer's indexer for all the layers that it serves."""
+
+import contextlib
+import math
+import os
+import random
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.attention.sharing import ForwardPass
+from indexcache.calibrate.distill.checkpoint import TRAINED, Checkpoint
+from indexcache.calibrate.distill.loss import distillation_loss
+from indexcache.calibrate.distill.optimizer import Optimizer, TrainingState
+from indexcache.calibrate.distill.step import DistillationStep
+from indexcache.calibrate.distill.student import Student, scaled_scores
+from indexcache.calibrate.identity import identify
+from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.ranks import Ranks
+from indexcache.checkpoint.export import save_shared
+from indexcache.checkpoint.fingerprint import fingerprint
+from indexcache.hf.installation import Installation
+from indexcache.hf.stages import run_stage
+from indexcache.ops import arguments
+from indexcache.pattern import Pattern
+from indexcache.progress import bar
+from indexcache.protocols import LanguageModel
+
+_LOG_SCALE_RATE = 0.02
+_MODEL_RATE = 0.01  # of the other weights, relative to the indexers'
+_TRIED_LOG_SCALES = [half / 2 for half in range(-12, 9)]
+
+
+@dataclass(frozen=True, eq=False)
+class Distillation:
+    """What `distill` returns."""
+
+    pattern: Pattern
+    losses: list[float] = field(repr=False)  # at each step, the mean over the Full layers
+    _model: LanguageModel = field(repr=False)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model to a new folder as a stock checkpoint with this pattern."""
+        save_shared(self._model, self.pattern, Path(folder))
+
+
+def distill(
+    model: nn.Module,
+    batches: Iterable[Tensor],
+    pattern: Pattern | str | None = None,
+    steps: int = 150,
+    *,
+    warmup: float = 0.9,
+    learning_rate: float = 0.01,
+    multi_layer: bool = True,
+    train_model: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = True,
+) -> Distillation:
+    """Trains the indexers of `pattern`'s Full layers in place, on one of `batches` of [B,T] token ids at each step.
+
+    The default pattern is the patch's, or else the config's. The first `warmup` of the steps attend densely, and the
+    rest only to the selected keys. `learning_rate` is relative to each tensor's root mean square. Without
+    `multi_layer` an indexer learns from its own layer only. `train_model` also trains the other weights on the
+    language-model loss, in the sparse phase. `checkpoint` names a file that is written as training goes, and resumed
+    if it exists. Only weights change: the patch, or lack of one, is left as it was.
+
+    If torch.distributed is initialised, every rank makes this call with the same arguments, and takes its own batches.
+
+    >>> import indexcache
+    >>> result = indexcache.distill(model, [input_ids], "FSSF", steps=3)
+    >>> result.pattern, len(result.losses)
+    (Pattern('FSSF'), 3)
+    """
+    calibrated, ranks = CalibrationModel(model), Ranks.current(distributed)
+    steps = arguments.integer("steps", steps, least=1)
+    if not 0 <= arguments.real("warmup", warmup) <= 1:
+        raise ValueError(f"warmup must be a share from 0 to 1, not {warmup}")
+    if not 0 < arguments.real("learning_rate", learning_rate) < math.inf:
+        raise ValueError(f"learning_rate must be above 0, not {learning_rate}")
+    multi_layer, train_model = arguments.flag("multi_layer", multi_layer), arguments.flag("train_model", train_model)
+    samples = calibrated.checked_batches(batches, steps * ranks.count)
+
+    with calibrated.eval_mode():
+        installation = calibrated.set_pattern(pattern)
+        trainer = _Trainer(calibrated, installation, multi_layer)
+        fresh = trainer.starting_state(learning_rate, train_model)
+        identity = identify(calibrated, samples, trained=fresh.weights) | {
+            TRAINED: fingerprint(model, lambda name: name in fresh.weights),
+            "pattern": str(installation.pattern),
+            "steps": steps,
+            "warmup": float(warmup),
+            "learning_rate": float(learning_rate),
+            "multi_layer": multi_layer,
+            "train_model": train_model,
+        }
+        file = None if checkpoint is None else Checkpoint(Path(checkpoint), identity)
+        resumes = file is not None and file.exists
+        ranks.require_same("model, batches, options and checkpoint", (identity, resumes))
+        if not resumes:
+            trainer.fit_log_scales(_sample(samples, ranks.rank), ranks)
+        start = file.load(calibrated, fresh) if file and resumes else fresh
+        ranks.require_same("checkpoint", len(start.losses))
+        optimizer = Optimizer(fresh.weights, start, steps, ranks)
+
+        written = file if ranks.rank == 0 else None
+        with (
+            _only_training(model, fresh.weights.values()),
+            _saved_at_exit(written, optimizer),
+            bar(None, "Distilling", "step", steps) as progress,
+        ):
+            for step in range(len(start.losses), steps):
+                dense = step < round(warmup * steps)
+                tokens = _sample(samples, step * ranks.count + ranks.rank)
+                optimizer.step(trainer.train_step(tokens, dense=dense, with_model=train_model and not dense))
+                if written and written.is_due:
+                    written.save(optimizer.state())
+                progress.set_postfix_str(f"{'dense' if dense else 'sparse'} KL {optimizer.losses[-1]:.3f}", False)
+                progress.update(step + 1 - progress.n)
+        return Distillation(installation.pattern, optimizer.losses, calibrated.model)
+
+
+class _Trainer:
+    """Selection ignores the scale of an indexer's scores and the loss does not. So each Full layer gets a factor on
+    its scores, whose logarithm is fitted, trained, and at the end dropped.
+    """
+
+    def __init__(self, model: CalibrationModel, installation: Installation, multi_layer: bool) -> None:
+        self._model, self._installation, self._multi_layer = model, installation, multi_layer
+        self._log_scales: dict[int, Tensor] = {}  # by layer
+
+    def starting_state(self, learning_rate: float, train_model: bool) -> TrainingState:
+        """The weights to train, which are the model's own, and their rates."""
+        plan_of_weight = {
+            weight: self._installation.plans[attention]
+            for attention in self._model.layout.stack
+            if (indexer := self._model.family.indexer(attention)) is not None
+            for weight in indexer.parameters()
+        }
+        state = TrainingState(weights={}, rates={})
+        for name, weight in self._model.model.named_parameters():
+            plan = plan_of_weight.get(weight)
+            if not (train_model if plan is None else plan.is_full):
+                continue
+            if weight.is_meta or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                raise ValueError(f"{name} is offloaded or quantised, so it cannot be trained")
+            # Relative rates serve tensors of any scale. The converted models' differ by a factor of a million.
+            root_mean_square = float(weight.detach().float().square().mean().sqrt()) or 0.02
+            state.weights[name] = weight
+            state.rates[name] = learning_rate * root_mean_square * (_MODEL_RATE if plan is None else 1)
+            if plan is not None and plan.layer not in self._log_scales:
+                name_in_file = f"gain.{plan.layer}"
+                self._log_scales[plan.layer] = torch.zeros((), device=weight.device, requires_grad=True)
+                state.weights[name_in_file], state.rates[name_in_file] = self._log_scales[plan.layer], _LOG_SCALE_RATE
+        return state
+
+    def fit_log_scales(self, tokens: Tensor, ranks: Ranks) -> None:
+        """An indexer whose scores are too sharp would otherwise flatten them by killing its ReLUs, for good."""
+
+        def fit(student: Student) -> None:
+            losses = torch.zeros(len(_TRIED_LOG_SCALES))
+            with torch.no_grad():
+                for example in student.examples():
+                    for place, log_scale in enumerate(_TRIED_LOG_SCALES):
+                        loss = distillation_loss(scaled_scores(example, math.exp(log_scale)), example.targets)
+                        losses[place] += loss.cpu() * example.share
+            losses = ranks.sum(losses).nan_to_num(math.inf)
+            # The best factor for an indexer that knows nothing is 0, at which it could hardly learn.
+            margin = 1.2 if losses.min() > 0.9 * losses[0] else 1
+            largest_good = int((losses <= margin * losses.min()).nonzero().max())
+            self._log_scales[student.indexing.plan.layer].data.fill_(_TRIED_LOG_SCALES[largest_good])
+
+        self._forward(tokens, DistillationStep(fit, dense=False, multi_layer=self._multi_layer), with_model=False)
+
+    def train_step(self, tokens: Tensor, *, dense: bool, with_model: bool) -> float:
+        """Leaves gradients in the weights, and returns the mean loss of the Full layers' indexers."""
+        losses = []
+
+        def learn(student: Student) -> None:
+            log_scale, total = self._log_scales[student.indexing.plan.layer], 0.0
+            for example in student.examples():
+                loss = distillation_loss(scaled_scores(example, log_scale.exp()), example.targets) * example.share
+                loss.backward()
+                total += float(loss.detach())
+            losses.append(total)
+
+        hidden = self._forward(tokens, DistillationStep(learn, dense=dense, multi_layer=self._multi_layer), with_model)
+        if with_model:
+            with torch.enable_grad():
+                leaf = hidden.detach().requires_grad_()
+                for loss in self._model.summed_losses(leaf, tokens):
+                    (loss / tokens[:, 1:].numel()).backward(retain_graph=True)
+            hidden.backward(leaf.grad)
+        return statistics.fmean(losses)
+
+    def _forward(self, tokens: Tensor, step: DistillationStep, with_model: bool) -> Tensor:
+        with torch.set_grad_enabled(with_model):
+            current = ForwardPass(step, keep_all=with_model)
+            hidden = run_stage(self._installation, range(self._model.depth), tokens, None, current)
+        step.finish()
+        return hidden
+
+
+def _sample(samples: list[Tensor], number: int) -> Tensor:
+    """Each round through the samples has an order of its own, the same in a resumed run."""
+    rounds, place = divmod(number, len(samples))
+    return random.Random(rounds).sample(samples, len(samples))[place]
+
+
+@contextlib.contextmanager
+def _saved_at_exit(file: Checkpoint | None, optimizer: Optimizer) -> Iterator[None]:
+    """After an interruption too, so that no step is lost, and the model in memory is one that the file knows."""
+    try:
+        yield
+    finally:
+        if file is not None and optimizer.losses and optimizer.is_between_steps:
+            file.save(optimizer.state())
+
+
+@contextlib.contextmanager
+def _only_training(model: nn.Module, weights: Iterable[Tensor]) -> Iterator[None]:
+    before, trained = {x: (x.requires_grad, x.grad) for x in model.parameters()}, set(weights)
+    for weight in before:
+        weight.requires_grad, weight.grad = weight in trained, None
+    try:
+        yield
+    finally:
+        for weight, state in before.items():
+            weight.requires_grad, weight.grad = state

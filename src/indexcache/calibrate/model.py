@@ -1,0 +1,96 @@
+"""A model as search and distillation use it, and the batches that go with it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from indexcache.attention.plan import Options
+from indexcache.backends.tiles import spans
+from indexcache.hf.compat import require_transformers
+from indexcache.hf.installation import Installation, existing_installation, install
+from indexcache.hf.layout import find_layout
+from indexcache.hf.linear import in_dtype_of
+from indexcache.hf.patch import config_pattern
+from indexcache.pattern import Pattern
+
+_MAX_LOGITS = 1 << 23  # held at a time
+
+
+class CalibrationModel:
+    def __init__(self, model: Any) -> None:
+        """The model may be patched or not. Its patch gives the options, such as the back end."""
+        require_transformers()
+        self.model, self.layout = model, find_layout(model)
+        if not self.layout.indexed:
+            raise ValueError("model must be a whole DSA model, not one of its layers")
+        self.config, self.family = self.layout.config, self.layout.family
+        self.indexed_layers, self.depth = self.layout.layers.indexed, self.config.num_hidden_layers
+        patched = existing_installation(self.layout)
+        self.options = Options() if patched is None else patched.options
+        self._own_pattern = None if patched is None else patched.pattern
+
+    @property
+    def top_k(self) -> int:
+        return self.layout.top_k
+
+    @contextlib.contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """Afterwards the model's modes and its patch, or lack of one, are as before."""
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            if self._own_pattern is not None:
+                self.set_pattern(self._own_pattern)
+            elif installation := existing_installation(self.layout):
+                installation.remove()
+
+    def set_pattern(self, pattern: Pattern | str | None) -> Installation:
+        """None is the pattern that the model came with: its patch's, or else its config's."""
+        if pattern is None:
+            pattern = self._own_pattern or config_pattern(self.layout)
+        return install(self.model, self.layout, Pattern(pattern), self.options)
+
+    def summed_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
+        """The next-token losses of `tokens` [B,T] in parts, so that a long sample's logits are never all held."""
+        head = self.model.get_output_embeddings()
+        if head is None:
+            raise ValueError("model has no language-model head; load it with AutoModelForCausalLM")
+        hidden, targets = hidden[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
+        for rows in spans(len(targets), max(16, _MAX_LOGITS // self.config.vocab_size)):
+            logits = self.family.logits(self.config, head(in_dtype_of(head, hidden[rows])).float())
+            yield functional.cross_entropy(logits, targets[rows].to(logits.device), reduction="sum")
+
+    def checked_batches(self, batches: Iterable[Tensor], limit: int | None = None) -> list[Tensor]:
+        """The first `limit` batches, on the device of the model's input."""
+        if isinstance(batches, str | Tensor) or not isinstance(batches, Iterable):
+            raise TypeError(f"batches must be an iterable of [B,T] tensors of token ids, not {type(batches).__name__}")
+        numbered = enumerate(itertools.islice(batches, limit))
+        checked = [self.checked_tokens(f"batches[{number}]", tokens) for number, tokens in numbered]
+        if not checked:
+            raise ValueError("batches is empty")
+        return checked
+
+    def checked_tokens(self, name: str, tokens: object) -> Tensor:
+        if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an integer tensor of token ids")
+        if tokens.dim() != 2 or not len(tokens):
+            raise ValueError(f"{name} must be [B,T] with B at least 1, not {list(tokens.shape)}")
+        dense_length = self.family.dense_length(self.config, self.top_k)
+        if tokens.shape[1] <= dense_length:
+            raise ValueError(
+                f"{name} has {tokens.shape[1]} tokens, but up to {dense_length} every key is selected "
+                f"(k={self.top_k}) and all patterns are the same; use longer samples"
+            )
+        if tokens.min() < 0 or tokens.max() >= self.config.vocab_size:
+            raise ValueError(f"{name} has token ids outside the vocabulary of {self.config.vocab_size}")
+        device = self.model.get_input_embeddings().weight.device
+        return tokens.to("cpu" if device.type == "meta" else device, torch.int64)

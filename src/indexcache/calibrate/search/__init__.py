@@ -1,0 +1,1 @@
+"""Finding the pattern with the least loss, and reporting on it."""

@@ -1,0 +1,1 @@
+"""Models on disk: loading them, saving them, and telling one from another."""

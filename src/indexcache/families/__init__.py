@@ -1,0 +1,54 @@
+"""The registry of model families. Each file here states what is particular to one, and none imports torch."""
+
+from indexcache.families.axk2 import AXK2
+from indexcache.families.base import ConfigKeys, Family
+from indexcache.families.deepseek_v4 import DeepseekV4
+from indexcache.families.deepseek_v32 import DeepseekV32
+from indexcache.families.deepseek_v41 import DeepseekV41
+from indexcache.families.dots3_note import Dots3Note
+from indexcache.families.glm5_next import Glm5Next
+from indexcache.families.glm_moe_dsa import GlmMoeDsa
+from indexcache.families.hy_v4 import HYV4
+from indexcache.families.mistral_large4 import MistralLarge4
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (
+        GlmMoeDsa(),
+        DeepseekV32(),
+        DeepseekV4(),
+        DeepseekV41(),
+        HYV4(),
+        AXK2(),
+        MistralLarge4(),
+        Glm5Next(),
+        Dots3Note(),
+    )
+}
+
+
+def by_model_type(model_type: str) -> Family | None:
+    """A multimodal model's text config has the family's name with a suffix."""
+    return FAMILIES.get(model_type) or FAMILIES.get(model_type.removesuffix("_text"))
+
+
+def by_config(keys: ConfigKeys) -> Family:
+    """The family whose rules read a config. One of an unknown type is read as the published model that it resembles."""
+    model_type = keys.get("model_type")
+    if family := by_model_type(str(model_type)):
+        return family
+    if "compress_ratios" in keys:
+        return FAMILIES["deepseek_v4"]
+    return FAMILIES["glm_moe_dsa"] if model_type is None else Family()
+
+
+def refusal(model_type: str) -> str | None:
+    """Why `patch` does not take models of this type."""
+    family = by_model_type(model_type)
+    if family is not None and family.adapter is not None:
+        return None
+    supported = ", ".join(name for name, known in FAMILIES.items() if known.adapter is not None)
+    return (
+        f"{model_type} is not supported; the supported models are {supported}, "
+        "and `indexcache convert` makes one from a Llama-style model"
+    )

@@ -1,0 +1,10 @@
+"""GLM-5-Next: no RoPE, linear-attention layers between the indexed ones, and indexer keys that pool several tokens."""
+
+from indexcache.families.latent import LatentFamily
+
+
+class Glm5Next(LatentFamily):
+    model_type = "glm5_next"
+    attention_class = "Glm5NextTextAttention"
+    adapter = "glm5_next"
+    stock_shares = returns_indices = True

@@ -1,0 +1,25 @@
+"""Hy4: the indexer rotates its last columns, and attention has sinks and an output gate."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from indexcache.families.latent import LatentFamily
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from indexcache.attention.chunks import Tokens
+    from indexcache.protocols import LatentModule
+
+
+class HYV4(LatentFamily):
+    model_type = "hy_v4"
+    attention_class = "HYV4Attention"
+    default_freq = 4
+    stock_shares = returns_indices = True
+    index_rope_last = True
+
+    def query(self, attention: LatentModule, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+        query, _ = super().query(attention, tokens)
+        return query, attention.gate_proj(tokens.hidden).unflatten(-1, (-1, attention.v_head_dim)).sigmoid()

@@ -1,0 +1,43 @@
+"""Mistral Large 4: queries scaled by position, layers without RoPE, and layers that read another's rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from indexcache.families.latent import LatentFamily
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from indexcache.attention.chunks import Tokens
+    from indexcache.protocols import Config, IndexerModule, LatentModule
+
+
+class MistralLarge4(LatentFamily):
+    model_type = "mistral_large4"
+    attention_class = "MistralLarge4TextAttention"
+    stock_shares = returns_indices = True
+
+    def kv_source(self, config: Config, layer: int) -> int:
+        return config.kv_source_layers[layer]
+
+    def shared_kv_name(self, attention: LatentModule) -> str | None:
+        return "rope" if attention.use_rope else "nope"
+
+    def logits(self, config: Config, head_output: Tensor) -> Tensor:
+        cap = config.final_logit_softcapping
+        return cap * (head_output / cap).tanh() if cap else head_output
+
+    def index_uses_rope(self, indexer: IndexerModule) -> bool:
+        return indexer.use_rope
+
+    def query_residual(self, attention: LatentModule, hidden: Tensor) -> Tensor | None:
+        return None
+
+    def query(self, attention: LatentModule, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+        heads = attention.q_proj(tokens.hidden).unflatten(-1, (-1, attention.qk_head_dim))
+        return attention.softmax_scaling(heads, tokens.position_ids, head_dim_first=False), None
+
+    def index_query(self, indexer: IndexerModule, tokens: Tokens) -> Tensor:
+        heads = indexer.wq_b(indexer.q_input_norm(tokens.hidden)).unflatten(-1, (indexer.n_heads, -1))
+        return indexer.softmax_scaling(heads, tokens.position_ids, head_dim_first=False)

@@ -1,0 +1,143 @@
+"""The matrix of `kv_b_proj`: found once, and never stale.
+
+A plain linear layer's matrix is its weight, which is read where it lies. An adapter, a quantiser, offloading or a hook
+makes the module compute something else, and applying it to the identity then reveals the matrix. That is far too slow
+to do for each token, so the result is kept until the module changes. Two checks notice a change:
+
+- on every call, a snapshot of the module's settings and a checksum of its tensors;
+- on every call but a decode step, and on that too if it has hooks, the module is applied to the new latents.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.attention.chunks import token_spans
+from indexcache.hf import module_state
+from indexcache.hf.linear import has_stock_forward
+
+_MAX_ERROR = 0.06  # admits layers that round their input to FP8
+_CHECKED_TOKENS = 16
+_DIRECTIONS = 16  # along which outputs are compared; a change in the matrix shows in all but a few
+
+
+@dataclass
+class _Found:
+    """A matrix, and the means to tell cheaply whether an output came from it."""
+
+    matrix: Tensor  # [out,in]
+    state: object = None  # of the module when it was last seen to apply this; None if it is the weight itself
+    tolerance: float = _MAX_ERROR
+
+    def __post_init__(self) -> None:
+        seeded = torch.Generator().manual_seed(0)
+        self._directions = torch.randn(len(self.matrix), _DIRECTIONS, generator=seeded).to(self.matrix.device)
+        self._projected = self.matrix.detach().float().mT @ self._directions
+
+    def error(self, latents: Tensor, outputs: Tensor) -> float:
+        """Relative. Inputs that are zero or not finite show nothing, and give 0."""
+        with torch.autocast(latents.device.type, enabled=False):
+            observed = outputs.float() @ self._directions
+            error = float((latents.float() @ self._projected - observed).norm() / observed.norm())
+        return 0.0 if math.isnan(error) else error
+
+
+class ProjectionMatrix:
+    """Belongs to one layer."""
+
+    def __init__(self, layer: int) -> None:
+        self._layer = layer
+        self._found: _Found | None = None
+
+    def get(self, module: nn.Module, latents: Tensor, *, has_cache: bool) -> Tensor:
+        """The matrix [out,in] that `module` applies at this moment. `latents` [B,1,T,in] are the new tokens'."""
+        if _is_plain(module) and not module_state.has_hooks(module):
+            return module.get_parameter("weight")
+        return self._get_indirectly(module, latents.detach(), has_cache)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _get_indirectly(self, module: nn.Module, latents: Tensor, has_cache: bool) -> Tensor:
+        if any(isinstance(part, nn.Dropout) and part.training and part.p > 0 for part in module.modules()):
+            raise ValueError(f"layer {self._layer}'s kv_b_proj has active dropout, which latent attention cannot apply")
+        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+        found = None if is_trained or not self._is_current(module, latents) else self._found
+        is_decoding = has_cache and latents.shape[2] == 1
+        if found is not None and is_decoding and not module_state.has_hooks(module):
+            return found.matrix
+
+        sample, outputs = _apply(module, latents)
+        if found is None or found.error(sample, outputs) > found.tolerance:
+            found = self._find(module, sample, outputs)
+        if not is_trained and found.matrix is not getattr(module, "weight", None):
+            found.state = module_state.snapshot(module, latents)  # only now, since a call may change a counter
+        # Weights are offloaded for want of memory, so their matrix is held only for the tokens to come.
+        is_kept = not is_trained and (has_cache or not any(weight.is_meta for weight in module.parameters()))
+        self._found = found if is_kept else None
+        return found.matrix
+
+    def _is_current(self, module: nn.Module, latents: Tensor) -> bool:
+        if self._found is None:
+            return False
+        if self._found.state is None:
+            return _is_plain(module) and self._found.matrix is module.weight
+        return self._found.state == module_state.snapshot(module, latents)
+
+    def _find(self, module: nn.Module, sample: Tensor, outputs: Tensor) -> _Found:
+        """Hooks are shown the identity only if they change the result, so one that observes sees only real tokens."""
+        unhooked = _if_hooks_only_observe(module, sample, outputs)
+        if unhooked is not None and _is_plain(module):
+            found = _Found(module.get_parameter("weight"))
+        else:
+            found = _Found(self._probe(module if unhooked is None else unhooked, sample))
+        error = found.error(sample, outputs)
+        if error > _MAX_ERROR:
+            raise self._not_linear()
+        rounding = max(torch.finfo(outputs.dtype).eps, 1e-5)
+        found.tolerance = min(_MAX_ERROR, max(rounding, 3 * error))
+        return found
+
+    def _probe(self, module: nn.Module, like: Tensor) -> Tensor:
+        width = like.shape[-1]
+        identity_and_zero = torch.eye(width + 1, width, dtype=like.dtype, device=like.device)
+        columns, at_zero = module(identity_and_zero[None, None])[0, 0].split([width, 1])
+        if at_zero.any():
+            raise self._not_linear()
+        return columns.mT.contiguous()
+
+    def _not_linear(self) -> ValueError:
+        return ValueError(f"layer {self._layer}'s kv_b_proj is not a linear map, so latent attention cannot absorb it")
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Linear
+        and type(vars(module)["_parameters"].get("weight")) is nn.Parameter
+        and module.bias is None
+        and has_stock_forward(module)
+    )
+
+
+def _apply(module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """Some of the last latents, and the module's output for them. Hooks are shown all of the latents, as in stock."""
+    batch, _, length, width = latents.shape
+    if module_state.has_hooks(module):
+        *earlier, last = token_spans(batch, length, 64 * width)  # GLM-5's output is 56 times as wide
+        for span in earlier:
+            module(latents[:, :, span])
+    else:
+        last = slice(-_CHECKED_TOKENS, None)
+    return latents[:, :, last], module(latents[:, :, last]).detach()
+
+
+def _if_hooks_only_observe(module: nn.Module, sample: Tensor, outputs: Tensor) -> nn.Module | None:
+    """The module without its hooks, if it gives the same outputs so."""
+    if not module_state.has_hooks(module):
+        return module
+    unhooked = module_state.without_hooks(module)
+    with contextlib.suppress(RuntimeError), torch.no_grad():  # a sharded module cannot run without its hooks
+        if torch.equal(unhooked(sample), outputs):
+            return unhooked
+    return None

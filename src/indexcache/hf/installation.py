@@ -1,0 +1,202 @@
+"""A patch in force on one model: its overrides, its plan, and the start of each forward pass."""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.attention.hooks import Hook
+from indexcache.attention.plan import LayerPlan, Options
+from indexcache.attention.sharing import ForwardPass
+from indexcache.hf.layers.base import PASS, refuse_output_attentions
+from indexcache.hf.layout import Layout, find_layout
+from indexcache.hf.linear import replace_linears
+from indexcache.hf.masks import MaskInputs
+from indexcache.hf.overrides import Overrides, current_forward
+from indexcache.pattern import Pattern, placed
+from indexcache.pattern import config as config_keys
+from indexcache.protocols import AttentionModule, Cache, Config, Decoder
+
+HookFactory = Callable[[dict[str, Any]], Hook]  # makes a pass's hook from the decoder's arguments
+
+_ATTRIBUTE = "_indexcache_patch"  # on each patched attention module
+
+
+class Patch:
+    """What `patch` returns."""
+
+    def __init__(self, installation: "Installation") -> None:
+        self._installation = installation
+
+    @property
+    def pattern(self) -> Pattern:
+        """The pattern in force."""
+        return self._installation.pattern
+
+    def remove(self) -> None:
+        """Restores the model exactly. Calling it again does nothing."""
+        self._installation.remove()
+
+
+class Installation:
+    layout: Layout
+    pattern: Pattern
+    options: Options
+    plans: dict[AttentionModule, LayerPlan]
+
+    def __init__(self) -> None:
+        self.handle = Patch(self)
+        self._overrides = Overrides()
+        self._hook_factories: dict[int, HookFactory] = {}  # by thread
+
+    @property
+    def decoder(self) -> Decoder:
+        assert self.layout.decoder is not None
+        return self.layout.decoder
+
+    @property
+    def is_hooked(self) -> bool:
+        """On this thread."""
+        return threading.get_ident() in self._hook_factories
+
+    def apply(
+        self, model: nn.Module, layout: Layout, pattern: Pattern, options: Options, plans: dict[Any, LayerPlan]
+    ) -> None:
+        self.layout, self.options, self.plans = layout, options, plans
+        self.pattern = placed(pattern, layout.layers) if layout.indexed else pattern
+        for attention, plan in plans.items():
+            self._overrides.attribute(attention, _ATTRIBUTE, self)
+            for module, forward in layout.adapter.forwards(attention):
+                self._overrides.forward(module, forward, plan)
+
+        roots: list[Any] = layout.standalone if layout.decoder is None else [layout.decoder.layers]
+        for root in roots:
+            replace_linears(root, options.backend, self._overrides)
+        if layout.decoder is None:
+            return
+        self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
+        for module in model.modules():
+            if hasattr(type(module), "prepare_inputs_for_generation"):
+                # With a static cache, generate makes the masks itself, and a sliding one would be dense.
+                self._overrides.attribute(module, "create_masks_for_generate", self._masks)
+            if layout.indexed and _holds(module, layout):
+                self._overrides.attribute(module, "save_pretrained", functools.partial(self._save, module))
+
+    def remove(self) -> None:
+        self._overrides.restore()
+
+    @contextlib.contextmanager
+    def hooked(self, factory: HookFactory) -> Iterator[None]:
+        """Gives a hook to each forward pass that this thread makes inside the block."""
+        if self.is_hooked:
+            raise RuntimeError("this thread is already inside record or replay for this model")
+        self._hook_factories[threading.get_ident()] = factory
+        try:
+            yield
+        finally:
+            del self._hook_factories[threading.get_ident()]
+
+    def prepare_arguments(self, tokens: Tensor, kwargs: dict[str, Any], layers: range | None = None) -> None:
+        """Checks the decoder's arguments, and puts in our masks for `layers`, or for all. `tokens` is [B,T,...]."""
+        from transformers import DynamicCache
+
+        decoder = self.decoder
+        config: Any = decoder.config
+        refuse_output_attentions(config, kwargs)
+        use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+        recomputes = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
+        if layers is None and use_cache and not recomputes and kwargs.get("cache") is None:
+            kwargs["cache"] = DynamicCache(config=config)  # as the decoder would, before it makes the masks
+        if not self.layout.adapter.is_prepared(kwargs.get("attention_mask")):
+            like = torch.empty((*tokens.shape[:2], 0), dtype=decoder.dtype, device=tokens.device)
+            given = {name: kwargs.get(name) for name in ("attention_mask", "cache", "position_ids", "cu_seq_lens_q")}
+            kwargs["attention_mask"] = self._masks(config, like, **given, layers=layers)
+
+    def stated_config(self) -> dict[str, Any]:
+        """The config keys under which a saved model is patched as this one is."""
+        return self.pattern.to_config()
+
+    def _run_decoder(self, decoder: Decoder, stock: Callable[..., Any], **kwargs: Any) -> Any:
+        tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+        if tokens is None:
+            return stock(**kwargs)  # which says what is missing
+        if not tokens.numel():
+            raise ValueError(f"the model needs at least one token, but its input has shape {list(tokens.shape)}")
+        self.prepare_arguments(tokens, kwargs)
+
+        factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
+        current = ForwardPass(None if factory is None else factory(kwargs), keep_all=torch.is_grad_enabled())
+        output = stock(**kwargs, **{PASS: current})
+        current.hook.finish()
+        return output
+
+    def _masks(
+        self,
+        config: Config,
+        inputs_embeds: Tensor,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+        position_ids: Tensor | None = None,
+        *,
+        cu_seq_lens_q: Tensor | None = None,
+        layers: range | None = None,
+        **unused: Any,
+    ) -> Any:
+        """Has the signature of transformers' `create_masks_for_generate`."""
+        config = config.get_text_config()
+        if attention_mask is not None and attention_mask.dim() != 2:
+            raise ValueError(f"attention_mask must be a [batch, tokens] padding mask, not {list(attention_mask.shape)}")
+        if cu_seq_lens_q is not None and not self.layout.family.takes_packed:
+            raise ValueError(
+                f"{config.model_type} cannot keep packed sequences apart; pad them instead of cu_seq_lens_q"
+            )
+        inputs = MaskInputs(config, inputs_embeds, attention_mask, cache, position_ids, cu_seq_lens_q)
+        return self.layout.adapter.masks(inputs, layers or range(config.num_hidden_layers))
+
+    def _save(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """`save_pretrained` of a shallow copy, whose config states the pattern while the model's own is unchanged."""
+        twin = copy.copy(model)
+        twin.config = copy.deepcopy(model.config)
+        text_config = twin.config.get_text_config()
+        for key in (*config_keys.SCHEDULE_KEYS, config_keys.INDEXED_LAYERS_KEY):
+            vars(text_config).pop(key, None)
+        text_config.update(self.stated_config())
+        return type(model).save_pretrained(twin, *args, **kwargs)
+
+
+def install(model: nn.Module, layout: Layout, pattern: Pattern, options: Options) -> Installation:
+    """Patches the model, in place of any earlier patch. One that is refused is left as it was."""
+    plans = layout.plan(pattern, options)
+    earlier = [installation for attention in plans if (installation := vars(attention).get(_ATTRIBUTE))]
+    for installation in earlier:
+        installation.remove()
+    installation = earlier[0] if earlier else Installation()
+    installation.apply(model, layout, pattern, options, plans)
+    return installation
+
+
+def existing_installation(layout: Layout) -> Installation | None:
+    return vars(layout.stack[0]).get(_ATTRIBUTE)
+
+
+def installation_of(model: nn.Module) -> Installation:
+    """The patch in force on a whole model."""
+    layout = find_layout(model)
+    if not layout.indexed:
+        raise ValueError("model must be a whole DSA model, not one of its layers")
+    installation = existing_installation(layout)
+    if installation is None or installation.layout.decoder is None:
+        raise ValueError("model is not patched; call indexcache.patch(model) first")
+    return installation
+
+
+def _holds(module: Any, layout: Layout) -> bool:
+    """Whether the module is a transformers model around the decoder, unlike a vision tower or an adapter's wrapper."""
+    from transformers import PreTrainedModel
+
+    return isinstance(module, PreTrainedModel) and id(layout.decoder) in map(id, module.modules())

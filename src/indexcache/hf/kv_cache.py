@@ -1,0 +1,111 @@
+"""Growing a dynamic cache in place.
+
+transformers copies a layer's whole cache to add one token, which at long contexts takes longer than attention.
+Here the cache's tensors are the first rows of a longer buffer. Only the newest such tensor may grow into the rest,
+so a cache that was copied, cropped or reordered moves to a buffer of its own, and no earlier tensor loses a row.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from indexcache.protocols import Cache
+
+_BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
+
+
+def append_latent(
+    cache: Cache, layer: int, latent: Tensor, rope: Tensor, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """`cache.update` for the two parts [B,1,T,*] of the new tokens' rows, which end up side by side."""
+    stored = growable_layer(cache, layer)
+    if not _can_append(stored, latent):
+        return cache.update(latent, rope, layer, kwargs=kwargs)
+    past, width = stored.keys.shape[2:]
+    length = past + latent.shape[2]
+    buffer = _take_buffer(stored.keys, length)
+    if buffer is None or stored.values.data_ptr() != buffer[..., width:].data_ptr():
+        buffer = _new_buffer(latent, length, width + rope.shape[-1])
+        buffer[..., :past, :width] = stored.keys
+        buffer[..., :past, width:] = stored.values
+    buffer[..., past:length, :width] = latent
+    buffer[..., past:length, width:] = rope
+    stored.keys, stored.values = buffer[..., :length, :width], buffer[..., :length, width:]
+    _BUFFERS[stored.keys] = buffer
+    return stored.keys, stored.values
+
+
+def joined_rows(latent: Tensor) -> Tensor | None:
+    """The rows [B,S,D] whose first part `append_latent` has just returned, if both parts lie side by side."""
+    buffer = None if torch.compiler.is_compiling() else _BUFFERS.get(latent)
+    return None if buffer is None else buffer[:, 0, : latent.shape[2]]
+
+
+def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_key: int = 1) -> None:
+    """Lengthens a stream of compressed states with zeros, as `cache.update_compressed_states` is about to."""
+    stored = growable_layer(cache, layer)
+    states = None if stored is None else stored.compressed_states.get(stream)
+    if states is None:
+        return
+    past = states.shape[1]
+    length = max(past, (counts.shape[-1] + tokens_per_key - 2) // tokens_per_key)
+    if length == past and not states.is_inference():  # a tensor from inference mode cannot be written outside it
+        return
+    states = stored.compressed_states[stream] = _lengthened(states, length)
+    states[:, past:] = 0
+
+
+def mirror_length(cache: Cache, layer: int, rows: Tensor) -> None:
+    """Gives a layer that attends to another's `rows` [B,1,S,D] a view of their first column.
+
+    transformers crops a layer's indexer keys to the length of its own rows. With none, a rejected draft drops them all.
+    """
+    from transformers.cache_utils import DynamicCompressedLayer
+
+    if layer < len(cache.layers) and isinstance(stored := cache.layers[layer], DynamicCompressedLayer):
+        column = rows.detach()[..., :1]
+        stored.lazy_initialization(column, column)
+        stored.keys = stored.values = column
+
+
+def growable_layer(cache: Cache, layer: int) -> Any:
+    """The cache's layer, unless something needs the stock update: a subclass, offloading, autograd or a compiler."""
+    from transformers import cache_utils
+
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    cache_class: type = type(cache)
+    if cache_class is not cache_utils.DynamicCache or cache.offloading or layer >= len(cache.layers):
+        return None
+    kinds = cache_utils.DynamicCompressedLayer, cache_utils.DynamicSlidingWindowCompressedLayer
+    return cache.layers[layer] if type(cache.layers[layer]) in kinds else None
+
+
+def _can_append(stored: Any, new: Tensor) -> bool:
+    if stored is None or stored.is_sliding or not stored.get_seq_length():
+        return False
+    return (stored.keys.dtype, stored.keys.device, stored.keys.shape[:2]) == (new.dtype, new.device, new.shape[:2])
+
+
+def _lengthened(stored: Tensor, length: int) -> Tensor:
+    """`stored` [...,S,D] with more rows, which hold anything."""
+    buffer = _take_buffer(stored, length)
+    if buffer is None:
+        buffer = _new_buffer(stored, length, stored.shape[-1])
+        buffer[..., : stored.shape[-2], :] = stored
+    longer = buffer[..., :length, :]
+    _BUFFERS[longer] = buffer
+    return longer
+
+
+def _take_buffer(stored: Tensor, length: int) -> Tensor | None:
+    buffer = _BUFFERS.pop(stored, None)
+    if buffer is None or buffer.shape[-2] < length:
+        return None
+    return buffer if buffer.is_inference() == torch.is_inference_mode_enabled() else None
+
+
+def _new_buffer(like: Tensor, length: int, width: int) -> Tensor:
+    return like.new_empty((*like.shape[:-2], length + max(64, length // 16), width))

@@ -1,0 +1,54 @@
+"""`patch`: putting the ops into one transformers model."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from indexcache import backends
+from indexcache.attention.plan import Options
+from indexcache.hf.compat import require_transformers
+from indexcache.hf.installation import Patch, install
+from indexcache.hf.layout import Layout, find_layout
+from indexcache.ops import arguments
+from indexcache.pattern import Pattern
+from indexcache.pattern import config as config_keys
+
+
+def patch(
+    model: nn.Module, pattern: Pattern | str | None = None, backend: str | None = None, *, int8: bool = False
+) -> Patch:
+    """Makes this one model run truly sparse attention, sharing indices between layers as `pattern` says.
+
+    The default pattern is the config's. `int8` makes the indexers score in the exact int8 mode. Patching again
+    replaces all the options. The weights, the state dict and the config are not changed, and a model that is
+    refused is left as it was. On a CPU, the large linear layers also get a faster kernel for decoding.
+
+    Returns a handle, whose `pattern` is the pattern in force and whose `remove()` restores the model.
+
+    >>> import indexcache
+    >>> handle = indexcache.patch(model, "FSSF")
+    >>> model.generate(input_ids, max_new_tokens=4).shape
+    torch.Size([1, 44])
+    >>> handle.remove()
+    """
+    require_transformers()
+    layout = find_layout(model)
+    options = Options(arguments.backend(backend), arguments.flag("int8", int8))
+    if backend is not None:
+        device = next((layout.stack or layout.standalone)[0].parameters()).device
+        backends.choose(backend, torch.device("cpu") if device.type == "meta" else device)
+    if pattern is not None and not layout.indexed:
+        raise ValueError("pattern does not apply: this model has no stack of indexer layers to share between")
+    return install(model, layout, config_pattern(layout) if pattern is None else Pattern(pattern), options).handle
+
+
+def config_pattern(layout: Layout) -> Pattern:
+    if not layout.indexed:
+        return Pattern("F")
+    keys = config_keys.read_config(layout.config)
+    pattern = Pattern(config_keys.read_letters(keys))
+    # transformers fills indexer_types when it builds a config, so a key set later silently does nothing.
+    if ("index_topk_pattern" in keys or "index_topk_freq" in keys) and (other := config_keys.vllm_disagreement(keys)):
+        warnings.warn(other, stacklevel=3)
+    return pattern

@@ -1,1 +1,0 @@
-"""Running transformers models on the ops. Each module imports transformers only when it is called."""
