@@ -30,7 +30,7 @@ int64_t enter(void (*op)(Runtime&, const Call&), const void* packed, int64_t set
 #define IC_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a signature or a packed struct changes; ABI_VERSION in backends/native.py must match.
-IC_EXPORT int64_t ic_abi_version() { return 3; }
+IC_EXPORT int64_t ic_abi_version() { return 4; }
 
 IC_EXPORT int64_t ic_isa_count() { return std::size(ic::kSets); }
 IC_EXPORT const char* ic_isa_name(int64_t set) { return ic::kSets[set].kernels->name; }

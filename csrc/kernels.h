@@ -1,5 +1,5 @@
 // What each instruction set provides: single-threaded kernels over one row or one block.
-// The schedules (scores.cpp, topk.cpp, attention.cpp) own the threads and the scratch memory.
+// The schedules (the .cpp files beside this one) own the threads and the scratch memory.
 //
 // This header is compiled with every set of flags, so it holds no function bodies: the linker keeps
 // one copy of an inline function, and that copy could be the AVX-512 one.
@@ -20,6 +20,8 @@ enum class Format : int64_t { plain, fp8, mxfp4, int8, fp8_mla, fp8_v4 };
 
 constexpr int64_t kMaxLanes = 16;     // floats in the widest vector; scratch is padded to it
 constexpr int64_t kScoreBlock = 64;   // keys scored together: a multiple of every tile's width
+constexpr int64_t kMaxQueries = 48;   // queries scored together
+constexpr int64_t kMaxScanHeads = 4;  // heads to a group for which keys are scored without packing
 constexpr int64_t kSegment = 256;     // selected keys that share one softmax maximum
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
 constexpr int64_t kMaxVectors = 4;    // inputs that `project` multiplies by a matrix in one pass
@@ -51,13 +53,38 @@ struct Ahead {
   int64_t bytes;
 };
 
-// An indexer query, ready to score. A word is 32 bits of a row of operands: one fp32, two bf16 or four int8.
+// An indexer query as the caller gave it.
+struct Query {
+  Row first_head;
+  int64_t head_step;    // in bytes
+  Row weights, bias;    // of all the heads; an absent bias has no data
+  int64_t group_slots;  // from one group's heads to the next's, once they are prepared
+};
+
+// What turns one head's dot product into its term of a score. The int8 mode has its bias in units of the head's scale.
+struct Term {
+  float weight, bias;
+  int32_t weight_code, start;  // only for the int8 mode: the weight as an integer, and what a dot product starts from
+};
+
+// What turns a query's sum into its score.
+struct Factors {
+  float scale, offset;
+};
+
+// One group's heads of some neighbouring queries, ready to score.
+// A word is 32 bits of a row of operands: one fp32, two bf16 or four int8.
 struct Heads {
-  float* rows;  // [count, padded] words
-  float* weights;
-  int32_t* starts;  // of each head's dot products
-  int64_t count, size, padded;
-  float scale;
+  float* rows;       // [queries * per_query, padded] words
+  Term* terms;       // [queries * per_query]
+  Factors* factors;  // [queries]
+  int64_t queries, per_query, head_dim, padded;
+};
+
+// The scores of those queries for a block of keys, as the groups add to them in turn.
+struct Totals {
+  float* scores;  // [queries, kScoreBlock]
+  bool is_first_group, is_last_group;
 };
 
 // Up to kScoreBlock keys, transposed so that they lie along the vector lanes.
@@ -69,7 +96,7 @@ struct Block {
 };
 
 // An attention query's heads, transposed so that they lie along the vector lanes.
-struct Query {
+struct HeadPanels {
   char* panels;  // [heads rounded up to kMaxLanes * words] words
   int64_t heads, words;
 };
@@ -82,6 +109,21 @@ struct Partial {
   int64_t stride;  // v_dim rounded up to kMaxLanes
 };
 
+// One head's largest logit, and its sum of exp(logit - max).
+struct Softmax {
+  float max, sum;
+};
+
+// A few selected rows of one group, and the heads of one query that read them.
+struct Visit {
+  const char* const* rows;  // contiguous; valid up to a multiple of four
+  const char* const* next;  // as many again, to fetch into cache
+  int64_t count;
+  Dtype dtype;    // fp32 or bf16
+  int64_t width;  // of a row, a head and a head's sums: a multiple of kMaxLanes
+  int64_t heads, logits_stride;
+};
+
 // Keys of a row's scores, in position order. `sort_keys` are integers that order as the scores do.
 struct Shortlist {
   int32_t* sort_keys;
@@ -91,25 +133,27 @@ struct Shortlist {
 
 // The indexer's kernels for one kind of arithmetic.
 struct Scoring {
-  // Fills `out` from heads that lie `step` bytes apart. `scratch` is a Block's.
-  void (*prepare)(Row first, int64_t step, Row weights, float* scratch, Heads& out);
+  // `out` starts at the query's first group. Scratch holds a padded key, and the padded heads three times.
+  void (*prepare)(const Query& query, float* scratch, const Heads& out);
   void (*pack)(Coding coding, const Key* keys, int64_t count, const Block& out);
-  // Scores the block's keys `begin` to `end` into out[0..].
-  void (*score)(const Heads& query, const Block& block, int64_t begin, int64_t end, Ahead& ahead, float* out);
+  // Scores the block's first `keys` keys.
+  void (*score)(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Totals& totals);
 };
 
 // The kernels that depend on the type in which floating operands are multiplied.
 struct Engine {
   Dtype operand;
-  Scoring scoring;
+  Scoring scoring, biased_fp8_scoring;
+  // As `pack` and `score`, for one query and kScoreBlock contiguous fp32 or bf16 keys of a multiple of 16 bytes.
+  void (*scan)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals);
   // Copies a row as contiguous operands, padded with zero to a whole word.
   void (*stage)(Row row, char* out);
   // The same for an attention row in any format.
   void (*decode)(Coding coding, Key key, char* out);
   // Fills query.panels from rows of operands that lie `stride` bytes apart.
-  void (*pack)(const char* rows, int64_t stride, Query query);
+  void (*pack)(const char* rows, int64_t stride, HeadPanels query);
   // Attends to 1..kSegment rows. Scratch holds kSegment * (padded heads + kValueTile) floats.
-  void (*attend)(Query query, const char* const* rows, int64_t count, int64_t v_dim, float scale, float* scratch,
+  void (*attend)(HeadPanels query, const char* const* rows, int64_t count, int64_t v_dim, float scale, float* scratch,
                  Partial out);
 };
 
@@ -117,7 +161,7 @@ struct Kernels {
   const char* name;
   const Engine* fp32;
   const Engine* bf16;  // null without bf16 dot instructions
-  Scoring int8;
+  Scoring int8, biased_int8;
   // The best `k` finite scores. `out` has room for `capacity` + kFilterStep + 4 * kMaxLanes entries,
   // and `capacity` exceeds k or is at least `count`.
   void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Shortlist& out);
@@ -125,6 +169,12 @@ struct Kernels {
   void (*keep_best)(Shortlist& list, int64_t k);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
+  // logits[head][i] = q[head] . rows[i], for i up to a multiple of four.
+  void (*row_dots)(const Visit& visit, const float* q, float* logits);
+  // Replaces dot products, which are padded to kMaxLanes, with exp(dot * scale - max).
+  Softmax (*softmax)(float* dots, int64_t count, float scale);
+  // sums[head] += weights[head][i] * rows[i], in order.
+  void (*add_rows)(const Visit& visit, const float* weights, float* sums);
   // out = values * factor, as fp32 or bf16.
   void (*store_scaled)(const float* values, int64_t count, float factor, Dtype dtype, char* out);
   // out[i][r] = inputs[i] . row r, for up to kMaxVectors inputs and kRowBlock contiguous fp32 or bf16 rows

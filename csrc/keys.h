@@ -7,7 +7,7 @@ namespace ic {
 
 // Mirrored by `describe_keys` in backends/cpu.py.
 struct Keys {
-  Tensor rows;      // [B,S,D], which is one page for each request, or [pages, tokens in a page, *]
+  Tensor rows;      // [pages, tokens in a page, *] or [pages, tokens, G, D]; without a table, a request is one page
   Tensor table;     // [requests, pages of a request], or absent
   Tensor requests;  // [B,T], or absent where the batch index is the request
   Format format;
@@ -15,10 +15,14 @@ struct Keys {
   int64_t scale_bytes;  // of a token's bytes, those that are kept at the end of its page
 
   int64_t count() const { return rows.size[1] * (table.data ? table.size[1] : 1); }
-  Coding coding() const { return {format, rows.dtype, size, rows.step(2)}; }
+  Coding coding() const { return {format, rows.dtype, size, rows.step(last_axis())}; }
+  int last_axis() const { return rows.size[3] ? 3 : 2; }
+  int64_t groups() const { return rows.size[3] ? rows.size[2] : 1; }
 
   // Of a key's data, or 0 if that is not one run.
-  int64_t bytes() const { return rows.stride[2] == 1 ? rows.size[2] * byte_size(rows.dtype) - scale_bytes : 0; }
+  int64_t bytes() const {
+    return rows.stride[last_axis()] == 1 ? rows.size[last_axis()] * byte_size(rows.dtype) - scale_bytes : 0;
+  }
 
   // -1 if there is no such request.
   int64_t request(int64_t batch, int64_t query) const {
@@ -26,6 +30,17 @@ struct Keys {
     return number >= 0 && number < (table.data ? table : rows).size[0] ? number : -1;
   }
 
+  // One key, at a position below count().
+  Key find(int64_t request, std::uint32_t position, int64_t group) const {
+    const std::uint32_t tokens = rows.size[1];
+    const int64_t page = table.data ? table.integer(request, position / tokens) : request;
+    if (page < 0 || page >= rows.size[0]) return {};
+    const int64_t slot = table.data ? position % tokens : position, step = rows.step(1) - scale_bytes;
+    const char* first = rows.at(page, 0, group);
+    return {first + slot * step, scale_bytes ? first + tokens * step + slot * scale_bytes : first + slot * step};
+  }
+
+  // The first group of a run of keys.
   void locate(int64_t request, Range positions, Key* out) const {
     const int64_t tokens = rows.size[1], step = rows.step(1) - scale_bytes;
     int64_t column = table.data ? positions.begin / tokens : 0, slot = positions.begin - column * tokens;

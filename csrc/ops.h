@@ -9,6 +9,7 @@ namespace ic {
 struct Indexer {
   Tensor q, weights;  // [B,T,H,D], [B,T,H]
   Visibility visible;
+  Tensor bias, candidates;  // [B,T,H] and [B,T,C], or absent
   Keys k;
   int64_t int8;
 };
@@ -20,7 +21,7 @@ struct Selection {
 
 struct ScoresCall {
   Indexer indexer;
-  Tensor out;  // fp32 [B,T,S]
+  Tensor out;  // fp32 [B,T,S] or [B,T,C]
 };
 
 struct TopkCall {
@@ -35,11 +36,14 @@ struct SelectCall {
 };
 
 struct AttentionCall {
-  Tensor q, indices;  // [B,T,H,D], [B,T,K]
+  Tensor q, indices;  // [B,T,H,D], and [B,T,K] or [B,T,G,K]
   Tensor sink;        // fp32 [H], or absent
   Tensor out, lse;    // fp32 or bf16 [B,T,H,v_dim], fp32 [B,T,H]
+  Tensor v;           // in the shape of the keys but for the last size, or absent
   Keys kv;
   double scale;
+
+  Keys values() const { return v.data ? Keys{v, kv.table, kv.requests, kv.format, v.size[kv.last_axis()], 0} : kv; }
 };
 
 struct LinearCall {
@@ -59,5 +63,6 @@ void index_scores(Runtime& runtime, const ScoresCall& call);
 void topk(Runtime& runtime, const TopkCall& call);
 void select(Runtime& runtime, const SelectCall& call);
 void sparse_attention(Runtime& runtime, const AttentionCall& call);
+void grouped_attention(Runtime& runtime, const AttentionCall& call);  // the part of it with groups or `v`
 
 }  // namespace ic

@@ -80,7 +80,7 @@ void pack_values(const char* const* rows, int64_t count, int64_t column, int64_t
 }
 
 template <class Operand>
-void attend(Query query, const char* const* rows, int64_t count, int64_t v_dim, float scale, float* scratch,
+void attend(HeadPanels query, const char* const* rows, int64_t count, int64_t v_dim, float scale, float* scratch,
             Partial out) {
   const int64_t width = ceil_div(query.heads, kLanes), key_words = ceil_div(count, Operand::kPerWord);
   F* values = (F*)scratch;

@@ -21,6 +21,7 @@ IC_INLINE float quantise(float* values, int64_t count, float levels, float min_a
   return amax / levels;
 }
 
+template <bool kHasBias>
 struct Integer {
 #ifdef IC_INT8_DOT
   using Operand = Int8;
@@ -42,9 +43,8 @@ struct Integer {
     return -kKeyBias * sum;
   }
 
-  IC_INLINE F add(F sum, I dot, const float* weight) const {
-    return (F)add_product(max(dot, I{}) >> shift, splat(load<int32_t>(weight)), (I)sum);
-  }
+  static IC_INLINE I as_integers(I dot) { return dot; }
+  static IC_INLINE I add_term(I sum, I term, I weight) { return add_product(kHasBias ? term & 0xffff : term, weight, sum); }
 #else
   using Operand = Fp32;
   static constexpr std::uint32_t kKeyFlip = 0;
@@ -59,9 +59,8 @@ struct Integer {
 
   static IC_INLINE int32_t start_of(const float*, int64_t) { return 0; }
 
-  IC_INLINE F add(F sum, F dot, const float* weight) const {
-    return (F)((I)sum + (max(__builtin_convertvector(dot, I), I{}) >> shift) * load<int32_t>(weight));
-  }
+  static IC_INLINE I as_integers(F dot) { return __builtin_convertvector(dot, I); }
+  static IC_INLINE I add_term(I sum, I term, I weight) { return sum + term * weight; }
 #endif
 
   static IC_INLINE float widen_and_quantise(Row row, float* out) {
@@ -72,16 +71,33 @@ struct Integer {
   // The bits that a dot product of `size` codes has beyond 15.
   static IC_INLINE int dropped_bits(int64_t size) { return 63 - __builtin_clzll(size * 127 * 128 >> 14 | 1); }
 
-  static void prepare(Row head, int64_t step, Row weights, float* scratch, Heads& out) {
-    Fp32::stage(weights, (char*)out.weights);
-    for (int64_t h = 0; h < out.count; ++h, head.data += step) {
-      float* row = out.rows + h * out.padded;
-      out.weights[h] *= encode(head, (char*)row, scratch);
-      out.starts[h] = start_of(row, out.size);
+  static void prepare(const Query& query, float* scratch, const Heads& out) {
+    const int64_t count = query.weights.size, padded = round_up(count, kMaxLanes);
+    float *weights = scratch, *bias = weights + padded, *lifts = bias + padded, *wide = lifts + padded;
+    Fp32::stage(query.weights, (char*)weights);
+    if (kHasBias) Fp32::stage(query.bias, (char*)bias);
+    Row head = query.first_head;
+    for (int64_t h = 0; h < count; ++h, head.data += query.head_step) {
+      const int64_t slot = slot_of(out, query, h);
+      float* row = out.rows + slot * out.padded;
+      const float scale = encode(head, (char*)row, wide);
+      out.terms[slot] = {0, kHasBias ? bias_steps(bias[h], scale) : 0, 0, start_of(row, out.head_dim)};
+      if (kHasBias) lifts[h] = weights[h] * (bias[h] > 0 ? bias[h] + (bias[h] - bias[h]) : bias[h] - bias[h]);
+      weights[h] *= scale;
     }
-    const float levels = min(32767, 65535 / out.count);
-    out.scale = quantise(out.weights, out.count, levels, 0x1p-60f) * float(1 << dropped_bits(out.size));
-    for (int64_t h = 0; h < out.count; ++h) store(out.weights + h, int32_t(out.weights[h]));
+    const float levels = min(32767, 65535 / count);
+    *out.factors = {quantise(weights, count, levels, 0x1p-60f) * float(1 << dropped_bits(out.head_dim)), -0.f};
+    for (int64_t h = 0; h < count; ++h) out.terms[slot_of(out, query, h)].weight_code = int32_t(weights[h]);
+    if (!kHasBias) return;
+    const float unit = quantise(lifts, count, 32767, 0x1p-60f);
+    float codes = 0;
+    for (int64_t h = 0; h < count; ++h) codes += lifts[h];
+    out.factors->offset = codes * unit;
+  }
+
+  static IC_INLINE float bias_steps(float bias, float scale) {
+    const float steps = bias / scale;
+    return steps > 0x1p100f ? 0x1p100f : steps < -0x1p100f ? -0x1p100f : steps == steps ? steps : 0;
   }
 
   static IC_INLINE Decoded decode(Coding coding, Key key, char* out, float* wide) {
@@ -90,12 +106,33 @@ struct Integer {
   }
 
   const I shift;
+  const F max_dot;
+  F per_step[kTileVectors];  // each key's dot-product units in one step of a bias
 
-  explicit Integer(const Heads& query) : shift(splat(dropped_bits(query.size))) {}
-  IC_INLINE Operand::Sum start(const Heads& query, int64_t head) const {
-    return (Operand::Sum)splat(query.starts[head]);
+  Integer(const Heads& heads, const float* key_scales)
+      : shift(splat(dropped_bits(heads.head_dim))), max_dot(splat(float(heads.head_dim * 127 * 128))), per_step() {
+    for (int v = 0; kHasBias && v < kTileVectors; ++v)
+      per_step[v] = 1 / max(load<F>(key_scales + v * kLanes), splat(0x1p-37f));
   }
-  IC_INLINE F total(F sum) const { return __builtin_convertvector((I)sum, F); }
+
+  IC_INLINE typename Operand::Sum start(const Term& term) const { return (typename Operand::Sum)splat(term.start); }
+
+  IC_INLINE F add(F sum, typename Operand::Sum dot, const Term& term, int vector) const {
+    const I bias = kHasBias ? bias_codes(term.bias * per_step[vector]) : I{};
+    const I active = max(as_integers(dot) + bias, I{}) - max(bias, I{});
+    return (F)add_term((I)sum, active >> shift, splat(term.weight_code));
+  }
+
+  // Clamped, and rounded to nearest even. Adding 2^23 does that below 2^23, and every larger float is an integer.
+  IC_INLINE I bias_codes(F bias) const {
+    const F size = (F)((U)bias & 0x7fffffff), clamped = select(size < max_dot, size, max_dot);
+    const F rounded = select(clamped < 0x1p23f, clamped + 0x1p23f - 0x1p23f, clamped);
+    return __builtin_convertvector((F)((U)rounded | ((U)bias & 0x80000000)), I);
+  }
+
+  IC_INLINE F total(F sum, F key_scales, float query_scale) const {
+    return __builtin_convertvector((I)sum, F) * query_scale * key_scales;
+  }
 };
 
 }  // namespace ic::IC_ISA

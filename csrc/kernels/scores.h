@@ -1,5 +1,6 @@
-// Indexer scores: sum over heads of weight * relu(dot). Keys lie along the lanes and heads are broadcast, so any
-// number of heads fills the vectors, and the heads are added in their own order whatever the vector width.
+// Indexer scores: sum over heads of weight * relu(dot + bias). Keys lie along the lanes and heads are broadcast, so
+// any number of heads fills the vectors, and the heads are added in their own order whatever the vector width.
+// A tile's rows are the heads of neighbouring queries, so two heads to a group fill it as well as 64 do.
 //
 // An Arithmetic (Floating here, Integer in int8.h) says how rows become operands and how dot products add up.
 #pragma once
@@ -14,15 +15,29 @@ struct Decoded {
   float scale;
 };
 
+// Where head `head` of the query at which `first` starts is kept.
+IC_INLINE int64_t slot_of(const Heads& first, const Query& query, int64_t head) {
+  return head / first.per_query * query.group_slots + head % first.per_query;
+}
+
 template <class FloatOperand>
 struct Floating {
   using Operand = FloatOperand;
   static constexpr std::uint32_t kKeyFlip = 0;
 
-  static void prepare(Row head, int64_t step, Row weights, float*, Heads& out) {
-    for (int64_t h = 0; h < out.count; ++h, head.data += step) Operand::stage(head, (char*)(out.rows + h * out.padded));
-    Fp32::stage(weights, (char*)out.weights);
-    out.scale = 1;
+  // A dot product starts from its bias, which so costs nothing.
+  static void prepare(const Query& query, float* scratch, const Heads& out) {
+    const int64_t count = query.weights.size;
+    float *weights = scratch, *bias = scratch + count;
+    Fp32::stage(query.weights, (char*)weights);
+    if (query.bias.data) Fp32::stage(query.bias, (char*)bias);
+    Row head = query.first_head;
+    for (int64_t h = 0; h < count; ++h, head.data += query.head_step) {
+      const int64_t slot = slot_of(out, query, h);
+      Operand::stage(head, (char*)(out.rows + slot * out.padded));
+      out.terms[slot] = {weights[h], query.bias.data ? bias[h] : 0.f, 0, 0};
+    }
+    *out.factors = {1, -0.f};
   }
 
   static IC_INLINE Decoded decode(Coding coding, Key key, char* out, float*) {
@@ -41,11 +56,26 @@ struct Floating {
     return {out, 1};
   }
 
-  explicit Floating(const Heads&) {}
-  IC_INLINE F start(const Heads&, int64_t) const { return F{}; }
+  Floating(const Heads&, const float* /*key_scales*/) {}
+  IC_INLINE F start(const Term& term) const { return splat(term.bias); }
   // x - x is 0 for a finite x and NaN otherwise, so ReLU does not hide a dot product of -inf.
-  IC_INLINE F add(F sum, F dot, const float* weight) const { return fma(max(dot, dot - dot), splat(*weight), sum); }
-  IC_INLINE F total(F sum) const { return sum; }
+  IC_INLINE F add(F sum, F dot, const Term& term, int) const { return fma(max(dot, dot - dot), splat(term.weight), sum); }
+  IC_INLINE F total(F sum, F key_scales, float) const { return sum * key_scales; }
+};
+
+// For a bias with "fp8" keys, whose scale must meet each dot product before the bias does.
+template <class FloatOperand>
+struct ScaledFloating : Floating<FloatOperand> {
+  const float* key_scales;
+
+  ScaledFloating(const Heads& heads, const float* key_scales)
+      : Floating<FloatOperand>(heads, key_scales), key_scales(key_scales) {}
+  IC_INLINE F start(const Term&) const { return F{}; }
+  IC_INLINE F add(F sum, F dot, const Term& term, int vector) const {
+    const F biased = fma(dot, load<F>(key_scales + vector * kLanes), splat(term.bias));
+    return Floating<FloatOperand>::add(sum, biased, term, vector);
+  }
+  IC_INLINE F total(F sum, F, float) const { return sum; }
 };
 
 // Lays the block out as panels [word][kTileVectors]. A key that is missing scores NaN.
@@ -75,53 +105,81 @@ IC_INLINE void fetch_some(Ahead& ahead, int64_t keys) {
   }
 }
 
-// Adds R heads to the sums of one panel of keys.
+// Adds one group's part to a vector of scores.
+IC_INLINE void add_group(const Totals& totals, int64_t at, F part, float offset) {
+  F total = totals.is_first_group ? part : load<F>(totals.scores + at) + part;
+  if (totals.is_last_group) {
+    total += offset;
+    total = select(total - total == 0, total, splat(-__builtin_inff()));
+  }
+  store(totals.scores + at, total);
+}
+
+// How far the tiles have come down one panel.
+struct Progress {
+  int64_t row, heads_left;  // the next row, and those that its query has left
+  F (*sums)[kTileVectors];  // that query's, with the later queries' after it
+};
+
+// A tile fetches `keys` keys for every `words` words. A burst would fill the core's miss buffers and stall it.
+struct Pace {
+  int64_t words, keys;
+};
+
+// Adds the next R rows to their queries' sums over one panel of keys.
 template <class Arithmetic, int R>
-IC_INLINE void score_tile(const Heads& query, int64_t head, const F* panel, int64_t words, Ahead& ahead, F* sums) {
+IC_INLINE void score_tile(const Arithmetic& arithmetic, const Heads& heads, const F* panel, int64_t words, Pace pace,
+                          Ahead& ahead, Progress& progress) {
   constexpr int V = kTileVectors;
-  const Arithmetic arithmetic(query);
-  const float* rows = query.rows + head * query.padded;
-  const int64_t padded = query.padded;
+  const int64_t padded = heads.padded;
+  const float* rows = heads.rows + progress.row * padded;
+  const Term* terms = heads.terms + progress.row;
   const auto word = [&](int r, int64_t w) { return rows + r * padded + w; };
   typename Arithmetic::Operand::Sum dots[R][V];
-  IC_UNROLL for (int r = 0; r < R; ++r)
-    IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(query, head + r);
-  // Fetches are spread thinly: a burst would fill the core's miss buffers and stall it.
-  const int64_t step = ahead.next < ahead.end ? 4 : words;
-  constexpr int64_t fetches = (Arithmetic::Operand::kPerWord * kPanelKeys + 127) / 128;
+  IC_UNROLL for (int r = 0; r < R; ++r) IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(terms[r]);
+  const int64_t step = ahead.next < ahead.end ? pace.words : words;
   for (int64_t begin = 0; begin < words; begin += step) {
-    fetch_some(ahead, fetches);
+    fetch_some(ahead, pace.keys);
     accumulate<typename Arithmetic::Operand>(dots, word, panel, begin, min(begin + step, words));
   }
-  IC_UNROLL for (int v = 0; v < V; ++v) {
-    F sum = sums[v];
-    IC_UNROLL for (int r = 0; r < R; ++r) sum = arithmetic.add(sum, dots[r][v], query.weights + head + r);
-    sums[v] = sum;
+
+  F sums[V];
+  IC_UNROLL for (int v = 0; v < V; ++v) sums[v] = (*progress.sums)[v];
+  IC_UNROLL for (int r = 0; r < R; ++r) {
+    IC_UNROLL for (int v = 0; v < V; ++v) sums[v] = arithmetic.add(sums[v], dots[r][v], terms[r], v);
+    if (--progress.heads_left) continue;
+    IC_UNROLL for (int v = 0; v < V; ++v) (*progress.sums)[v] = sums[v], sums[v] = F{};
+    ++progress.sums, progress.heads_left = heads.per_query;
   }
+  IC_UNROLL for (int v = 0; v < V; ++v) (*progress.sums)[v] = sums[v];
+  progress.row += R;
 }
 
 template <class Arithmetic>
-void score(const Heads& query, const Block& block, int64_t begin, int64_t end, Ahead& ahead, float* out) {
-  const int64_t words = ceil_div(query.size, Arithmetic::Operand::kPerWord);
-  // Tiles of nearly equal height, since a last one of one or two heads would not fill the pipes.
-  const int tiles = ceil_div(query.count, 6), height = int(query.count) / tiles, taller = int(query.count) % tiles;
-  F scores[kScoreBlock / kLanes];
-  for (int64_t first = begin / kPanelKeys * kPanelKeys; first < end; first += kPanelKeys) {
+void score(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Totals& totals) {
+  const int64_t words = ceil_div(heads.head_dim, Arithmetic::Operand::kPerWord), rows = heads.queries * heads.per_query;
+  // Tiles of nearly equal height, since a last one of one or two rows would not fill the pipes.
+  const int64_t tiles = ceil_div(rows, 6), height = rows / tiles, taller = rows % tiles;
+  const int64_t keys_per_tile = ceil_div(kPanelKeys, tiles), steps = min(keys_per_tile, ceil_div(words, 4));
+  const Pace pace = {ceil_div(words, steps), ceil_div(keys_per_tile, steps)};
+
+  for (int64_t first = 0; first < keys; first += kPanelKeys) {
     const F* panel = (const F*)(block.words + first * block.padded);
-    F sums[kTileVectors] = {};
-    for (int tile = 0, head = 0; tile < tiles; head += height + (tile++ < taller))
-      with_constant<6>(height + (tile < taller), [&](auto rows) {
-        score_tile<Arithmetic, rows.value>(query, head, panel, words, ahead, sums);
+    const Arithmetic arithmetic(heads, block.scales + first);
+    F sums[kMaxQueries + 1][kTileVectors];
+    IC_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[0][v] = F{};
+    Progress progress = {0, heads.per_query, sums};
+    for (int64_t tile = 0; tile < tiles; ++tile)
+      with_constant<6>(height + (tile < taller), [&](auto tile_rows) {
+        score_tile<Arithmetic, tile_rows.value>(arithmetic, heads, panel, words, pace, ahead, progress);
       });
-    IC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const F total = Arithmetic(query).total(sums[v]) * query.scale * load<F>(block.scales + first + v * kLanes);
-      scores[first / kLanes + v] = select(total - total == 0, total, splat(-__builtin_inff()));
-    }
+    for (int64_t query = 0; query < heads.queries; ++query)
+      IC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const int64_t key = first + v * kLanes;
+        const F part = arithmetic.total(sums[query][v], load<F>(block.scales + key), heads.factors[query].scale);
+        add_group(totals, query * kScoreBlock + key, part, heads.factors[query].offset);
+      }
   }
-  if (end - begin == kScoreBlock)
-    __builtin_memcpy(out, scores, sizeof scores);
-  else
-    __builtin_memcpy(out, (const float*)scores + begin, (end - begin) * 4);
 }
 
 }  // namespace ic::IC_ISA

@@ -54,6 +54,13 @@ IC_INLINE void dot_tile(F (&dots)[R][V], const char* const* rows, const char* co
   }
 }
 
+// Four neighbouring words of kLanes rows, which start at row(lane), as one vector for each word.
+template <class RowAt>
+IC_INLINE void load_columns(RowAt row, F (&columns)[4]) {
+  IC_UNROLL for (int i = 0; i < 4; ++i) columns[i] = join_quads([&](int quad) { return load<Quad>(row(4 * quad + i)); });
+  transpose_quads(columns);
+}
+
 // Writes word w of kLanes rows of `bytes` bytes to out[w * Stride], with the bits of Flip inverted.
 template <int Stride, std::uint32_t Flip = 0>
 IC_INLINE void transpose_rows(const char* const* rows, int64_t bytes, F* out) {
@@ -70,10 +77,10 @@ IC_INLINE void transpose_rows(const char* const* rows, int64_t bytes, F* out) {
 }
 
 // The panel that starts at vector `first` of the heads: [words][vectors of this panel].
-IC_INLINE F* query_panel(Query query, int64_t first) { return (F*)query.panels + first * query.words; }
+IC_INLINE F* query_panel(HeadPanels query, int64_t first) { return (F*)query.panels + first * query.words; }
 
 // The last head stands in for those past the end.
-inline void pack_query(const char* rows, int64_t stride, Query query) {
+inline void pack_query(const char* rows, int64_t stride, HeadPanels query) {
   for_each_panel(ceil_div(query.heads, kLanes), [&](auto vectors, int64_t first) {
     for (int v = 0; v < vectors.value; ++v) {
       const char* heads[kLanes];

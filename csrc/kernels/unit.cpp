@@ -8,8 +8,10 @@
 #include "kernels/formats.h"
 #include "kernels/tile.h"
 #include "kernels/scores.h"
+#include "kernels/scan.h"
 #include "kernels/int8.h"
 #include "kernels/attention.h"
+#include "kernels/grouped_attention.h"
 #include "kernels/linear.h"
 #include "kernels/topk.h"
 #include "kernels/peak_flops.h"
@@ -20,8 +22,8 @@ template <class Arithmetic>
 constexpr Scoring kScoring = {Arithmetic::prepare, pack_keys<Arithmetic>, score<Arithmetic>};
 
 template <class Operand>
-constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, Operand::stage,
-                            decode_attention_row<Operand>, pack_query, attend<Operand>};
+constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, kScoring<ScaledFloating<Operand>>,
+                            scan<Operand>, Operand::stage, decode_attention_row<Operand>, pack_query, attend<Operand>};
 
 #ifdef IC_BF16_DOT
 constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
@@ -29,8 +31,8 @@ constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
 constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
-const Kernels kernels = {
-    IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer>, top, keep_best, merge, store_scaled, project, combine,
-    peak_flops};
+const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
+                         top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, project, combine,
+                         peak_flops};
 
 }  // namespace ic::IC_ISA

@@ -14,20 +14,27 @@ IC_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 IC_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 IC_INLINE F add_pairs(F a, F b) { return (F)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8); }
 
+IC_INLINE void transpose_quads(F* v) {
+  const F a = _mm256_unpacklo_ps(v[0], v[1]), b = _mm256_unpacklo_ps(v[2], v[3]);
+  const F c = _mm256_unpackhi_ps(v[0], v[1]), d = _mm256_unpackhi_ps(v[2], v[3]);
+  v[0] = _mm256_shuffle_ps(a, b, 0x44), v[1] = _mm256_shuffle_ps(a, b, 0xee);
+  v[2] = _mm256_shuffle_ps(c, d, 0x44), v[3] = _mm256_shuffle_ps(c, d, 0xee);
+}
+
 IC_INLINE void transpose(F (&v)[8]) {
-  F pairs[8], quads[8];
-  IC_UNROLL for (int i = 0; i < 8; i += 2)
-    pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  transpose_quads(v), transpose_quads(v + 4);
   IC_UNROLL for (int i = 0; i < 4; ++i) {
-    const int from = i / 2 * 4 + i % 2;
-    quads[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-    quads[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
-  }
-  IC_UNROLL for (int i = 0; i < 4; ++i) {
-    v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-    v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    const F low = v[i], high = v[i + 4];
+    v[i] = _mm256_permute2f128_ps(low, high, 0x20), v[i + 4] = _mm256_permute2f128_ps(low, high, 0x31);
   }
 }
+
+template <class QuadAt>
+IC_INLINE F join_quads(QuadAt quad) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1);
+}
+
+IC_INLINE Quad add_quads(F v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
 
 IC_INLINE U widen(Halves halves) { return (U)_mm256_cvtepu16_epi32((__m128i)halves); }
 IC_INLINE I widen(Bytes bytes) { return (I)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)bytes)); }

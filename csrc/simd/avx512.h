@@ -25,14 +25,27 @@ IC_INLINE F add_pairs(F a, F b) {
   return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
 }
 
+IC_INLINE void transpose_quads(F* v) {
+  const F a = _mm512_unpacklo_ps(v[0], v[1]), b = _mm512_unpacklo_ps(v[2], v[3]);
+  const F c = _mm512_unpackhi_ps(v[0], v[1]), d = _mm512_unpackhi_ps(v[2], v[3]);
+  v[0] = _mm512_shuffle_ps(a, b, 0x44), v[1] = _mm512_shuffle_ps(a, b, 0xee);
+  v[2] = _mm512_shuffle_ps(c, d, 0x44), v[3] = _mm512_shuffle_ps(c, d, 0xee);
+}
+
+template <class QuadAt>
+IC_INLINE F join_quads(QuadAt quad) {
+  const F half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
+}
+
+IC_INLINE Quad add_quads(F v) {
+  const __m256 half = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
 // Each 4 x 4 square is transposed within its 128 bits, where shuffles are cheapest, and then the squares are.
 IC_INLINE void transpose(F (&v)[16]) {
-  IC_UNROLL for (int i = 0; i < 16; i += 4) {
-    const F a = _mm512_unpacklo_ps(v[i], v[i + 1]), b = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
-    const F c = _mm512_unpackhi_ps(v[i], v[i + 1]), d = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
-    v[i] = _mm512_shuffle_ps(a, b, 0x44), v[i + 1] = _mm512_shuffle_ps(a, b, 0xee);
-    v[i + 2] = _mm512_shuffle_ps(c, d, 0x44), v[i + 3] = _mm512_shuffle_ps(c, d, 0xee);
-  }
+  IC_UNROLL for (int i = 0; i < 16; i += 4) transpose_quads(v + i);
   IC_UNROLL for (int i = 0; i < 4; ++i) {
     const F a = _mm512_shuffle_f32x4(v[i], v[i + 4], 0x44), b = _mm512_shuffle_f32x4(v[i + 8], v[i + 12], 0x44);
     const F c = _mm512_shuffle_f32x4(v[i], v[i + 4], 0xee), d = _mm512_shuffle_f32x4(v[i + 8], v[i + 12], 0xee);

@@ -16,6 +16,14 @@ IC_INLINE void transpose(F (&v)[4]) {
   v[0] = low(a, c), v[1] = high(a, c), v[2] = low(b, d), v[3] = high(b, d);
 }
 
+IC_INLINE void transpose_quads(F (&v)[4]) { transpose(v); }
+IC_INLINE Quad add_quads(F v) { return v; }
+
+template <class QuadAt>
+IC_INLINE F join_quads(QuadAt quad) {
+  return quad(0);
+}
+
 IC_INLINE U widen(Halves halves) { return __builtin_convertvector(halves, U); }
 IC_INLINE I widen(Bytes bytes) { return __builtin_convertvector(bytes, I); }
 IC_INLINE Shorts widen(BytePairs bytes) { return __builtin_convertvector(bytes, Shorts); }

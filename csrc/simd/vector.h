@@ -5,6 +5,9 @@
 //   max(a, b)             the greater; b if either is NaN
 //   add_pairs(a, b)       sums of neighbouring lanes: a's in the low half, b's in the high half
 //   transpose(vectors)    of kLanes vectors, in place
+//   transpose_quads(v)    of four vectors, within each quad: four neighbouring lanes
+//   join_quads(quad)      a vector of quad(0), quad(1) and so on
+//   add_quads(v)          the sum of a vector's quads
 //   widen(x), narrow(x)   between Halves and U (one way), Bytes and I, and BytePairs and Shorts (one way)
 //   widen_f16(halves)     fp16 to fp32
 //   greater(a, b)         one bit for each lane where a > b
@@ -24,6 +27,7 @@ namespace ic::IC_ISA {
 constexpr int kLanes = IC_VECTOR_BYTES / 4;
 
 typedef float F __attribute__((vector_size(IC_VECTOR_BYTES)));
+typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t I __attribute__((vector_size(IC_VECTOR_BYTES)));
 typedef std::uint32_t U __attribute__((vector_size(IC_VECTOR_BYTES)));
 typedef std::uint16_t Shorts __attribute__((vector_size(IC_VECTOR_BYTES)));
@@ -57,6 +61,14 @@ template <class T>
 IC_INLINE void store_some(void* to, T value, int64_t bytes) {
   if (bytes >= int64_t{sizeof(T)}) return store(to, value);
   __builtin_memcpy(to, &value, bytes);
+}
+
+// Keeps the compiler from loading a value again for each instruction that uses it.
+IC_INLINE F in_register(F value) {
+#ifdef __AVX__
+  __asm__("" : "+v"(value));
+#endif
+  return value;
 }
 
 IC_INLINE I splat(int32_t value) { return I{} + value; }

@@ -56,10 +56,10 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
 
 
 def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
-    q, kv, indices, scale, sink, _ = attention
+    q, kv, indices, scale, sink, v = attention
     sink = None if sink is None else sink.float()
     result = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
-    packed = native.describe(q, indices, sink, result, lse) + describe_keys(kv) + struct.pack("=d", scale)
+    packed = native.describe(q, indices, sink, result, lse, v) + describe_keys(kv) + struct.pack("=d", scale)
     native.call("sparse_attention", packed)
     if result is not out:
         out.copy_(result)
@@ -83,5 +83,5 @@ def describe_keys(keys: Keys) -> bytes:
 
 
 def _describe_indexer(indexer: Indexer) -> bytes:
-    q, keys, weights, starts, ends, int8, _, _ = indexer
-    return native.describe(q, weights, starts, ends) + describe_keys(keys) + struct.pack("=q", int8)
+    q, keys, weights, starts, ends, int8, bias, candidates = indexer
+    return native.describe(q, weights, starts, ends, bias, candidates) + describe_keys(keys) + struct.pack("=q", int8)

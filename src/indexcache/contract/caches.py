@@ -129,6 +129,20 @@ def random_indexer_caches(run: Target) -> None:
 
 
 @case
+def a_bias_and_candidates_go_with_every_format(run: Target) -> None:
+    for number, rng in enumerate(run.trials(12)):
+        format, dtype = ("fp8", "mxfp4", "int8")[number % 3], rng.choice(FLOATS[:2])
+        cache, rows, shape = _random_cache(run, rng, format, 32, 70, dtype)
+        q, weights, bias = torch.randn(*shape, 3, 32).to(dtype), torch.randn(*shape, 3), 3 * torch.randn(*shape, 3)
+        found = run(index_scores, q, cache, weights, bias=bias)[..., :70]
+        exact, margin = formulas.scores(_singly(q), rows[:, :70], _singly(weights), _singly(bias))
+        rounding = 0.5 * _singly(weights).abs().sum(-1, keepdim=True) if format == "int8" else 0  # of q's codes
+        expect_within(_singly(found), exact, margin + rounding)
+        listed = run(index_scores, q, cache, weights, bias=bias, candidates=torch.arange(1, 70, 3).expand(*shape, -1))
+        expect_same(listed, found[..., 1::3])
+
+
+@case
 def random_attention_caches(run: Target) -> None:
     for number, rng in enumerate(run.trials(24)):
         format, head_dim = (("fp8_ds_mla", 576), ("fp8_v4", 512), (None, 40))[number % 3]

@@ -1,0 +1,259 @@
+// Schedules attention over grouped keys or separate values. With a few heads to a group, a row is used for little
+// arithmetic, so the work is bound by where the row comes from.
+//
+// A task is one group of a tile of queries. Each query's list is cut into visits of a few rows, and the tile's visits
+// are sorted by position, so that its queries pass over the keys together and find them in cache. A first pass makes
+// the logits, and a second adds up the values. Each query's rows are still taken in the order of its own list, so its
+// bits do not depend on the tile.
+#include "attention_output.h"
+#include "ops.h"
+
+namespace ic {
+namespace {
+
+constexpr int64_t kTileBytes = 7 << 20;  // one worker's lists, logits, queries and sums
+constexpr int64_t kMaxVisit = 64;        // rows
+constexpr int64_t kBuckets = 1024;       // of the visits' counting sort
+
+// `count` places of one query's list, from `first` on.
+struct Stop {
+  int32_t query, first, count;
+};
+
+struct Task {
+  int64_t batch;
+  Range queries;
+  int64_t group;
+  Range heads;
+};
+
+// The keys or the values, as rows that the kernels can read.
+struct Source {
+  Keys keys;
+  int64_t columns;                              // those that are used
+  int64_t width = round_up(columns, kMaxLanes);  // those that the kernels read
+  bool in_place = keys.rows.dtype != Dtype::f16 && keys.bytes() && columns == width;
+};
+
+void fetch(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)data + at);
+}
+
+class GroupedAttention {
+ public:
+  GroupedAttention(Runtime& runtime, const AttentionCall& call)
+      : runtime_(runtime),
+        call_(call),
+        k_{call.kv, call.q.size[3]},
+        v_{call.values(), call.out.size[3]},
+        groups_(call.kv.groups()),
+        group_heads_(call.q.size[2] / groups_),
+        list_axis_(call.indices.axes() - 1),
+        listed_(call.indices.size[list_axis_]),
+        // The odd cache line keeps the heads' logits out of each other's cache sets.
+        logits_stride_(round_up(listed_, 2 * kMaxLanes) + kMaxLanes),
+        state_width_(std::max(k_.width, v_.width)),
+        visit_rows_(choose_visit()),
+        task_heads_(choose_heads()),
+        tile_(choose_tile()),
+        tasks_(call.q.size[0] * ceil_div(call.q.size[1], tile_) * groups_ * ceil_div(group_heads_, task_heads_)),
+        workers_(runtime.workers(tasks_)),
+        plans_(runtime.reserve<Plan>(workers_, 1)),
+        positions_(runtime.reserve<int32_t>(workers_, tile_ * listed_)),
+        counts_(runtime.reserve<int32_t>(workers_, tile_)),
+        stops_(runtime.reserve<Stop>(workers_, tile_ * ceil_div(listed_, visit_rows_))),
+        logits_(runtime.reserve<float>(workers_, tile_ * task_heads_ * logits_stride_)),
+        states_(runtime.reserve<float>(workers_, tile_ * task_heads_ * state_width_)),
+        softmaxes_(runtime.reserve<Softmax>(workers_, tile_ * task_heads_)),
+        staged_(runtime.reserve<float>(workers_, k_.in_place && v_.in_place ? 0 : visit_rows_ * state_width_)) {}
+
+  void run() const {
+    for (int64_t worker = 0; worker < workers_; ++worker) *plans_[worker] = {-1, 0};
+    runtime_.run(tasks_, [&](int64_t worker, int64_t number) { attend(worker, task(number)); });
+  }
+
+ private:
+  // Whose lists and stops a worker holds. Groups that share a list share these too.
+  struct Plan {
+    int64_t owner, stops;
+  };
+
+  // Short visits keep the tile's queries close together. Long ones repay fetching each query's heads.
+  int64_t choose_visit() const {
+    const int64_t row_bytes = state_width_ * byte_size(k_.keys.rows.dtype);
+    return std::clamp<int64_t>(round_up(8192 / row_bytes, 16), group_heads_ > 4 ? 32 : 16, kMaxVisit);
+  }
+
+  // Splitting a group's heads reads its rows again, so it is only for threads that would be idle.
+  int64_t choose_heads() const {
+    const int64_t parts = runtime_.threads / (call_.q.size[0] * call_.q.size[1] * groups_);
+    return std::min({group_heads_, int64_t{32}, round_up(ceil_div(group_heads_, std::max<int64_t>(parts, 1)), 2)});
+  }
+
+  // As many queries as fit, while that leaves each thread a few tasks.
+  int64_t choose_tile() const {
+    const int64_t queries = call_.q.size[1], query_bytes = 4 * (listed_ + task_heads_ * (logits_stride_ + state_width_));
+    const int64_t to_fit = ceil_div(queries, std::max<int64_t>(kTileBytes / query_bytes, 1));
+    const int64_t to_share = runtime_.threads > 1 ? ceil_div(4 * runtime_.threads, call_.q.size[0] * groups_) : 1;
+    return ceil_div(queries, std::max(to_fit, to_share));
+  }
+
+  Task task(int64_t number) const {
+    const int64_t parts = ceil_div(group_heads_, task_heads_), tiles = ceil_div(call_.q.size[1], tile_);
+    const int64_t part = number % parts, group = number / parts % groups_, tile = number / parts / groups_;
+    const Range queries = {0, call_.q.size[1]}, heads = {group * group_heads_, (group + 1) * group_heads_};
+    // The last tile comes first: under a causal mask it is the slowest.
+    return {tile / tiles, queries.piece(tiles - 1 - tile % tiles, tiles, tile_), group,
+            heads.piece(part, parts, task_heads_)};
+  }
+
+  void attend(int64_t worker, const Task& task) const {
+    const Kernels& kernels = runtime_.kernels;
+    const int64_t queries = task.queries.size(), heads = task.heads.size();
+    const int32_t* counts = counts_[worker];
+    plan(worker, task);
+
+    const Tensor& q = call_.q;
+    for (int64_t i = 0; i < queries; ++i)
+      for (int64_t h = 0; h < heads; ++h) {
+        const char* head = q.at(task.batch, task.queries.begin + i, task.heads.begin + h);
+        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, state(worker, i) + h * k_.width);
+      }
+    pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { kernels.row_dots(visit, q, logits); });
+
+    for (int64_t i = 0; i < queries; ++i) {
+      for (int64_t h = 0; h < heads; ++h)
+        softmaxes_[worker][i * heads + h] =
+            kernels.softmax(logits(worker, i) + h * logits_stride_, counts[i], float(call_.scale));
+      std::fill_n(state(worker, i), heads * v_.width, 0.f);
+    }
+    pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) { kernels.add_rows(visit, weights, sums); });
+
+    for (int64_t i = 0; i < queries; ++i)
+      for (int64_t h = 0; h < heads; ++h)
+        write_head(kernels, call_, task.batch, task.queries.begin + i, task.heads.begin + h,
+                   softmaxes_[worker][i * heads + h], counts[i] ? state(worker, i) + h * v_.width : nullptr);
+  }
+
+  // Lists the positions that exist and sorts the stops, unless the worker has them.
+  void plan(int64_t worker, const Task& task) const {
+    const int64_t list = list_axis_ == 3 ? task.group : 0, queries = task.queries.size();
+    const int64_t owner = (task.batch * call_.q.size[1] + task.queries.begin) * groups_ + list;
+    if (plans_[worker]->owner == owner) return;
+    for (int64_t i = 0; i < queries; ++i)
+      counts_[worker][i] = list_positions(task.batch, task.queries.begin + i, list, positions(worker, i));
+
+    int shift = 0;
+    while ((k_.keys.count() - 1) >> shift >= kBuckets) ++shift;
+    const auto for_each_stop = [&](auto body) {
+      for (int64_t i = 0; i < queries; ++i) {
+        const int64_t count = counts_[worker][i];
+        // A list need not ascend, but its visits must stay in order, so its bucket never falls.
+        for (int64_t first = 0, bucket = 0; first < count; first += visit_rows_) {
+          const int64_t rows = std::min(visit_rows_, count - first);
+          bucket = std::max<int64_t>(bucket, positions(worker, i)[first + rows / 2] >> shift);
+          body(bucket, Stop{int32_t(i), int32_t(first), int32_t(rows)});
+        }
+      }
+    };
+    int32_t places[kBuckets + 1] = {};
+    for_each_stop([&](int64_t bucket, Stop) { ++places[bucket + 1]; });
+    for (int64_t bucket = 0; bucket < kBuckets; ++bucket) places[bucket + 1] += places[bucket];
+    for_each_stop([&](int64_t bucket, Stop stop) { stops_[worker][places[bucket]++] = stop; });
+    *plans_[worker] = {owner, places[kBuckets]};
+  }
+
+  // Returns how many there are.
+  int64_t list_positions(int64_t batch, int64_t query, int64_t list, int32_t* out) const {
+    const Keys& keys = k_.keys;
+    const int64_t request = keys.request(batch, query), step = call_.indices.step(list_axis_), listed = listed_;
+    const std::uint64_t length = request < 0 ? 0 : keys.count();
+    const bool is_wide = call_.indices.dtype == Dtype::i64, is_paged = keys.table.data;
+    const char* index = call_.indices.at(batch, query, list);
+    int64_t count = 0;
+    for (int64_t i = 0; i < listed; ++i, index += step) {
+      const std::uint64_t position = is_wide ? *(const int64_t*)index : *(const int32_t*)index;
+      if (position < length && (!is_paged || keys.find(request, position, 0).data)) out[count++] = position;
+    }
+    return count;
+  }
+
+  // Calls kernel(visit, the query's state, its logits at the visit) for every stop.
+  template <class Kernel>
+  void pass(int64_t worker, const Task& task, const Source& source, Kernel kernel) const {
+    const Stop* stops = stops_[worker];
+    const int64_t count = plans_[worker]->stops, heads = task.heads.size();
+    const char *lists[2][kMaxVisit], **rows = lists[0], **next = lists[1];
+    if (count) find_rows(worker, task, source.keys, stops[0], rows);
+    for (int64_t i = 0; i < count; ++i, std::swap(rows, next)) {
+      const Stop stop = stops[i], later = stops[std::min(i + 1, count - 1)], far = stops[std::min(i + 4, count - 1)];
+      fetch(positions(worker, far.query) + far.first, 4 * far.count);
+      find_rows(worker, task, source.keys, later, next);
+      if (later.query != stop.query) {
+        fetch(state(worker, later.query), std::min<int64_t>(4 * heads * source.width, 1024));
+        for (int64_t h = 0; h < heads; ++h)
+          fetch(logits(worker, later.query) + h * logits_stride_ + later.first, 4 * later.count);
+      }
+      if (!source.in_place) stage_rows(worker, source, stop.count, rows);
+      const Dtype dtype = source.in_place ? source.keys.rows.dtype : Dtype::f32;
+      kernel({rows, next, stop.count, dtype, source.width, heads, logits_stride_}, state(worker, stop.query),
+             logits(worker, stop.query) + stop.first);
+    }
+  }
+
+  // The last row stands in for those past the stop's end.
+  void find_rows(int64_t worker, const Task& task, const Keys& keys, Stop stop, const char** out) const {
+    const int32_t* list = positions(worker, stop.query) + stop.first;
+    if (keys.table.data) {
+      const int64_t request = keys.request(task.batch, task.queries.begin + stop.query);
+      for (int64_t i = 0; i < stop.count; ++i) out[i] = keys.find(request, list[i], task.group).data;
+    } else {
+      const char* first = keys.rows.at(task.batch, 0, task.group);
+      const int64_t step = keys.rows.step(1);
+      for (int64_t i = 0; i < stop.count; ++i) out[i] = first + list[i] * step;
+    }
+    std::fill(out + stop.count, out + visit_rows_, out[stop.count - 1]);
+  }
+
+  // Points `rows` at copies that are fp32, contiguous and padded.
+  void stage_rows(int64_t worker, const Source& source, int64_t count, const char** rows) const {
+    const Coding coding = source.keys.coding();
+    for (int64_t i = 0; i < count; ++i) {
+      float* copy = staged_[worker] + i * source.width;
+      stage({rows[i], source.columns, coding.stride, coding.dtype}, source.width, copy);
+      rows[i] = (const char*)copy;
+    }
+    std::fill(rows + count, rows + visit_rows_, rows[count - 1]);
+  }
+
+  void stage(Row row, int64_t width, float* out) const {
+    runtime_.kernels.fp32->stage(row, (char*)out);
+    std::fill(out + row.size, out + width, 0.f);
+  }
+
+  int32_t* positions(int64_t worker, int64_t query) const { return positions_[worker] + query * listed_; }
+  float* logits(int64_t worker, int64_t query) const { return logits_[worker] + query * task_heads_ * logits_stride_; }
+  // A query's heads in the first pass, and its sums in the second.
+  float* state(int64_t worker, int64_t query) const { return states_[worker] + query * task_heads_ * state_width_; }
+
+  Runtime& runtime_;
+  const AttentionCall& call_;
+  const Source k_, v_;
+  const int64_t groups_, group_heads_, list_axis_, listed_, logits_stride_, state_width_;
+  const int64_t visit_rows_, task_heads_, tile_, tasks_, workers_;
+  const Slots<Plan> plans_;
+  const Slots<int32_t> positions_, counts_;
+  const Slots<Stop> stops_;
+  const Slots<float> logits_, states_;
+  const Slots<Softmax> softmaxes_;
+  const Slots<float> staged_;
+};
+
+}  // namespace
+
+void grouped_attention(Runtime& runtime, const AttentionCall& call) {
+  const GroupedAttention attention(runtime, call);
+  if (runtime.fits()) attention.run();
+}
+
+}  // namespace ic

@@ -1,0 +1,56 @@
+// Scores for one query with a few heads to a group, where packing the keys would cost more than multiplying them.
+// Keys are transposed in registers on their way from memory. Each sum takes the steps that it takes in scores.h,
+// so a decode step's scores have the bits of a prefill's.
+#pragma once
+
+namespace ic::IC_ISA {
+
+// `kSplit` is for bf16 keys that are multiplied in fp32: a stored word is then two operands.
+template <class Operand, bool kSplit, int R>
+void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& totals) {
+  constexpr int V = 2;  // two sets of sums hide a multiply-add's latency
+  constexpr int64_t kKeys = V * kLanes;
+  const int64_t bytes = ahead.bytes, padded = heads.padded;
+  const Floating<Operand> arithmetic(heads, nullptr);
+  Ahead fetching = ahead;
+
+  for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
+    F dots[R][V];
+    IC_UNROLL for (int r = 0; r < R; ++r)
+      IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
+    const float* query = heads.rows;
+    for (int64_t at = 0, owed = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
+      for (owed += kKeys * sizeof(Quad); owed >= bytes; owed -= bytes) fetch_some(fetching, 1);
+      IC_UNROLL for (int v = 0; v < V; ++v) {
+        const auto multiply = [&](F column, int word) {
+          IC_UNROLL for (int r = 0; r < R; ++r)
+            dots[r][v] = Operand::multiply_add(column, (F)splat(load<int32_t>(query + r * padded + word)), dots[r][v]);
+        };
+        F columns[4];
+        load_columns([&](int lane) { return keys[first + v * kLanes + lane].data + at; }, columns);
+        IC_UNROLL for (int i = 0; i < 4; ++i) {
+          if constexpr (kSplit)
+            multiply((F)((U)columns[i] << 16), 2 * i), multiply((F)((U)columns[i] & 0xffff0000), 2 * i + 1);
+          else
+            multiply(columns[i], i);
+        }
+      }
+    }
+    IC_UNROLL for (int v = 0; v < V; ++v) {
+      F sum = {};
+      IC_UNROLL for (int r = 0; r < R; ++r) sum = arithmetic.add(sum, dots[r][v], heads.terms[r], v);
+      add_group(totals, first + v * kLanes, sum, heads.factors->offset);
+    }
+  }
+}
+
+template <class Operand>
+void scan(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals) {
+  with_constant<kMaxScanHeads>(heads.per_query, [&](auto rows) {
+    if constexpr (Operand::kPerWord == 1)
+      if (dtype == Dtype::bf16) return scan_keys<Operand, true, rows.value>(heads, keys, ahead, totals);
+    scan_keys<Operand, false, rows.value>(heads, keys, ahead, totals);
+  });
+}
+
+}  // namespace ic::IC_ISA
