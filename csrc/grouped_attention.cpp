@@ -4,21 +4,15 @@
 // A task is one group of a tile of queries. Each query's list is cut into visits of a few rows, and the tile's visits
 // are sorted by position, so that its queries pass over the keys together and find them in cache. A first pass makes
 // the logits, and a second adds up the values. Each query's rows are still taken in the order of its own list, so its
-// bits do not depend on the tile.
+// bits do not depend on the tile. Positions and logits are kept in the order of the visits, so each pass streams them.
 #include "attention_output.h"
 #include "ops.h"
 
 namespace ic {
 namespace {
 
-constexpr int64_t kTileBytes = 7 << 20;  // one worker's lists, logits, queries and sums
-constexpr int64_t kMaxVisit = 64;        // rows
-constexpr int64_t kBuckets = 1024;       // of the visits' counting sort
-
-// `count` places of one query's list, from `first` on.
-struct Stop {
-  int32_t query, first, count;
-};
+constexpr int64_t kTileBytes = 14 << 20;  // one worker's lists, logits, queries and sums
+constexpr int64_t kBuckets = 1024;        // of the visits' counting sort
 
 struct Task {
   int64_t batch;
@@ -35,10 +29,6 @@ struct Source {
   bool in_place = keys.rows.dtype != Dtype::f16 && keys.bytes() && columns == width;
 };
 
-void fetch(const void* data, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)data + at);
-}
-
 class GroupedAttention {
  public:
   GroupedAttention(Runtime& runtime, const AttentionCall& call)
@@ -50,21 +40,21 @@ class GroupedAttention {
         group_heads_(call.q.size[2] / groups_),
         list_axis_(call.indices.axes() - 1),
         listed_(call.indices.size[list_axis_]),
-        // The odd cache line keeps the heads' logits out of each other's cache sets.
-        logits_stride_(round_up(listed_, 2 * kMaxLanes) + kMaxLanes),
         state_width_(std::max(k_.width, v_.width)),
         visit_rows_(choose_visit()),
+        room_(round_up(listed_, visit_rows_)),
         task_heads_(choose_heads()),
         tile_(choose_tile()),
         tasks_(call.q.size[0] * ceil_div(call.q.size[1], tile_) * groups_ * ceil_div(group_heads_, task_heads_)),
         workers_(runtime.workers(tasks_)),
         plans_(runtime.reserve<Plan>(workers_, 1)),
-        positions_(runtime.reserve<int32_t>(workers_, tile_ * listed_)),
+        positions_(runtime.reserve<int32_t>(workers_, tile_ * room_)),
         counts_(runtime.reserve<int32_t>(workers_, tile_)),
-        stops_(runtime.reserve<Stop>(workers_, tile_ * ceil_div(listed_, visit_rows_))),
-        logits_(runtime.reserve<float>(workers_, tile_ * task_heads_ * logits_stride_)),
+        stops_(runtime.reserve<Stop>(workers_, tile_ * room_ / visit_rows_)),
+        logits_(runtime.reserve<float>(workers_, tile_ * task_heads_ * room_)),
         states_(runtime.reserve<float>(workers_, tile_ * task_heads_ * state_width_)),
         softmaxes_(runtime.reserve<Softmax>(workers_, tile_ * task_heads_)),
+        running_(runtime.reserve<float>(workers_, tile_ * task_heads_ * kMaxLanes)),
         staged_(runtime.reserve<float>(workers_, k_.in_place && v_.in_place ? 0 : visit_rows_ * state_width_)) {}
 
   void run() const {
@@ -78,7 +68,7 @@ class GroupedAttention {
     int64_t owner, stops;
   };
 
-  // Short visits keep the tile's queries close together. Long ones repay fetching each query's heads.
+  // Short visits keep the tile's queries close together. Long ones repay loading each query's heads.
   int64_t choose_visit() const {
     const int64_t row_bytes = state_width_ * byte_size(k_.keys.rows.dtype);
     return std::clamp<int64_t>(round_up(8192 / row_bytes, 16), group_heads_ > 4 ? 32 : 16, kMaxVisit);
@@ -92,7 +82,7 @@ class GroupedAttention {
 
   // As many queries as fit, while that leaves each thread a few tasks.
   int64_t choose_tile() const {
-    const int64_t queries = call_.q.size[1], query_bytes = 4 * (listed_ + task_heads_ * (logits_stride_ + state_width_));
+    const int64_t queries = call_.q.size[1], query_bytes = 4 * (room_ + task_heads_ * (room_ + state_width_));
     const int64_t to_fit = ceil_div(queries, std::max<int64_t>(kTileBytes / query_bytes, 1));
     const int64_t to_share = runtime_.threads > 1 ? ceil_div(4 * runtime_.threads, call_.q.size[0] * groups_) : 1;
     return ceil_div(queries, std::max(to_fit, to_share));
@@ -121,12 +111,9 @@ class GroupedAttention {
       }
     pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { kernels.row_dots(visit, q, logits); });
 
-    for (int64_t i = 0; i < queries; ++i) {
-      for (int64_t h = 0; h < heads; ++h)
-        softmaxes_[worker][i * heads + h] =
-            kernels.softmax(logits(worker, i) + h * logits_stride_, counts[i], float(call_.scale));
-      std::fill_n(state(worker, i), heads * v_.width, 0.f);
-    }
+    kernels.softmax({logits_[worker], stops_[worker], plans_[worker]->stops, queries, heads, visit_rows_},
+                    float(call_.scale), running_[worker], softmaxes_[worker]);
+    for (int64_t i = 0; i < queries; ++i) std::fill_n(state(worker, i), heads * v_.width, 0.f);
     pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) { kernels.add_rows(visit, weights, sums); });
 
     for (int64_t i = 0; i < queries; ++i)
@@ -140,8 +127,9 @@ class GroupedAttention {
     const int64_t list = list_axis_ == 3 ? task.group : 0, queries = task.queries.size();
     const int64_t owner = (task.batch * call_.q.size[1] + task.queries.begin) * groups_ + list;
     if (plans_[worker]->owner == owner) return;
+    int32_t* lists = (int32_t*)logits_[worker];  // [queries, room_], until the logits need the space
     for (int64_t i = 0; i < queries; ++i)
-      counts_[worker][i] = list_positions(task.batch, task.queries.begin + i, list, positions(worker, i));
+      counts_[worker][i] = list_positions(task.batch, task.queries.begin + i, list, lists + i * room_);
 
     int shift = 0;
     while ((k_.keys.count() - 1) >> shift >= kBuckets) ++shift;
@@ -150,16 +138,23 @@ class GroupedAttention {
         const int64_t count = counts_[worker][i];
         // A list need not ascend, but its visits must stay in order, so its bucket never falls.
         for (int64_t first = 0, bucket = 0; first < count; first += visit_rows_) {
+          const int32_t* positions = lists + i * room_ + first;
           const int64_t rows = std::min(visit_rows_, count - first);
-          bucket = std::max<int64_t>(bucket, positions(worker, i)[first + rows / 2] >> shift);
-          body(bucket, Stop{int32_t(i), int32_t(first), int32_t(rows)});
+          bucket = std::max<int64_t>(bucket, positions[rows / 2] >> shift);
+          body(bucket, Stop{int32_t(i), int32_t(rows)}, positions);
         }
       }
     };
     int32_t places[kBuckets + 1] = {};
-    for_each_stop([&](int64_t bucket, Stop) { ++places[bucket + 1]; });
+    for_each_stop([&](int64_t bucket, Stop, const int32_t*) { ++places[bucket + 1]; });
     for (int64_t bucket = 0; bucket < kBuckets; ++bucket) places[bucket + 1] += places[bucket];
-    for_each_stop([&](int64_t bucket, Stop stop) { stops_[worker][places[bucket]++] = stop; });
+    for_each_stop([&](int64_t bucket, Stop stop, const int32_t* positions) {
+      const int64_t place = places[bucket]++;
+      int32_t* out = positions_[worker] + place * visit_rows_;
+      stops_[worker][place] = stop;
+      // The last row stands in for those past the stop's end.
+      std::fill(std::copy_n(positions, stop.count, out), out + visit_rows_, positions[stop.count - 1]);
+    });
     *plans_[worker] = {owner, places[kBuckets]};
   }
 
@@ -184,35 +179,29 @@ class GroupedAttention {
     const Stop* stops = stops_[worker];
     const int64_t count = plans_[worker]->stops, heads = task.heads.size();
     const char *lists[2][kMaxVisit], **rows = lists[0], **next = lists[1];
-    if (count) find_rows(worker, task, source.keys, stops[0], rows);
-    for (int64_t i = 0; i < count; ++i, std::swap(rows, next)) {
-      const Stop stop = stops[i], later = stops[std::min(i + 1, count - 1)], far = stops[std::min(i + 4, count - 1)];
-      fetch(positions(worker, far.query) + far.first, 4 * far.count);
-      find_rows(worker, task, source.keys, later, next);
-      if (later.query != stop.query) {
-        fetch(state(worker, later.query), std::min<int64_t>(4 * heads * source.width, 1024));
-        for (int64_t h = 0; h < heads; ++h)
-          fetch(logits(worker, later.query) + h * logits_stride_ + later.first, 4 * later.count);
+    const Dtype dtype = source.in_place ? source.keys.rows.dtype : Dtype::f32;
+    const bool is_paged = source.keys.table.data;
+    const char* const first_row = is_paged ? nullptr : source.keys.rows.at(task.batch, 0, task.group);
+    const std::uint64_t step = source.keys.rows.step(1);
+    const auto find_rows = [&](int64_t stop, const char** out) {
+      const std::uint32_t* positions = (const std::uint32_t*)positions_[worker] + stop * visit_rows_;
+      const int64_t size = visit_rows_;
+      __builtin_prefetch(positions + 4 * size);
+      if (!is_paged && step <= UINT32_MAX) {  // a 32-bit product vectorises
+        for (int64_t i = 0; i < size; ++i) out[i] = first_row + std::uint64_t{positions[i]} * std::uint32_t(step);
+        return;
       }
-      if (!source.in_place) stage_rows(worker, source, stop.count, rows);
-      const Dtype dtype = source.in_place ? source.keys.rows.dtype : Dtype::f32;
-      kernel({rows, next, stop.count, dtype, source.width, heads, logits_stride_}, state(worker, stop.query),
-             logits(worker, stop.query) + stop.first);
-    }
-  }
+      const int64_t request = source.keys.request(task.batch, task.queries.begin + stops[stop].query);
+      for (int64_t i = 0; i < size; ++i) out[i] = source.keys.find(request, positions[i], task.group).data;
+    };
 
-  // The last row stands in for those past the stop's end.
-  void find_rows(int64_t worker, const Task& task, const Keys& keys, Stop stop, const char** out) const {
-    const int32_t* list = positions(worker, stop.query) + stop.first;
-    if (keys.table.data) {
-      const int64_t request = keys.request(task.batch, task.queries.begin + stop.query);
-      for (int64_t i = 0; i < stop.count; ++i) out[i] = keys.find(request, list[i], task.group).data;
-    } else {
-      const char* first = keys.rows.at(task.batch, 0, task.group);
-      const int64_t step = keys.rows.step(1);
-      for (int64_t i = 0; i < stop.count; ++i) out[i] = first + list[i] * step;
+    if (count) find_rows(0, rows);
+    float* logits = logits_[worker];
+    for (int64_t i = 0; i < count; ++i, logits += heads * visit_rows_, std::swap(rows, next)) {
+      find_rows(std::min(i + 1, count - 1), next);
+      if (!source.in_place) stage_rows(worker, source, stops[i].count, rows);
+      kernel({rows, next, stops[i].count, dtype, source.width, heads, visit_rows_}, state(worker, stops[i].query), logits);
     }
-    std::fill(out + stop.count, out + visit_rows_, out[stop.count - 1]);
   }
 
   // Points `rows` at copies that are fp32, contiguous and padded.
@@ -231,22 +220,21 @@ class GroupedAttention {
     std::fill(out + row.size, out + width, 0.f);
   }
 
-  int32_t* positions(int64_t worker, int64_t query) const { return positions_[worker] + query * listed_; }
-  float* logits(int64_t worker, int64_t query) const { return logits_[worker] + query * task_heads_ * logits_stride_; }
   // A query's heads in the first pass, and its sums in the second.
   float* state(int64_t worker, int64_t query) const { return states_[worker] + query * task_heads_ * state_width_; }
 
   Runtime& runtime_;
   const AttentionCall& call_;
   const Source k_, v_;
-  const int64_t groups_, group_heads_, list_axis_, listed_, logits_stride_, state_width_;
-  const int64_t visit_rows_, task_heads_, tile_, tasks_, workers_;
+  const int64_t groups_, group_heads_, list_axis_, listed_, state_width_;
+  const int64_t visit_rows_, room_;  // the rows of a visit, and a list's rounded up to whole visits
+  const int64_t task_heads_, tile_, tasks_, workers_;
   const Slots<Plan> plans_;
   const Slots<int32_t> positions_, counts_;
   const Slots<Stop> stops_;
   const Slots<float> logits_, states_;
   const Slots<Softmax> softmaxes_;
-  const Slots<float> staged_;
+  const Slots<float> running_, staged_;
 };
 
 }  // namespace

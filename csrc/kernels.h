@@ -23,6 +23,7 @@ constexpr int64_t kScoreBlock = 64;   // keys scored together: a multiple of eve
 constexpr int64_t kMaxQueries = 48;   // queries scored together
 constexpr int64_t kMaxScanHeads = 4;  // heads to a group for which keys are scored without packing
 constexpr int64_t kSegment = 256;     // selected keys that share one softmax maximum
+constexpr int64_t kMaxVisit = 64;     // rows of grouped attention in one call of a kernel
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
 constexpr int64_t kMaxVectors = 4;    // inputs that `project` multiplies by a matrix in one pass
 constexpr int64_t kRowBlock = 64;     // matrix rows that it takes at a time
@@ -121,7 +122,20 @@ struct Visit {
   int64_t count;
   Dtype dtype;    // fp32 or bf16
   int64_t width;  // of a row, a head and a head's sums: a multiple of kMaxLanes
-  int64_t heads, logits_stride;
+  int64_t heads;
+  int64_t room;  // between the heads' dot products: a multiple of kMaxLanes
+};
+
+// A visit in a tile's schedule: the next `count` rows of one query's list.
+struct Stop {
+  int32_t query, count;
+};
+
+// A tile's dot products, in the order of its stops.
+struct Logits {
+  float* dots;  // [stop_count, heads, room]
+  const Stop* stops;
+  int64_t stop_count, queries, heads, room;
 };
 
 // Keys of a row's scores, in position order. `sort_keys` are integers that order as the scores do.
@@ -169,10 +183,10 @@ struct Kernels {
   void (*keep_best)(Shortlist& list, int64_t k);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
-  // logits[head][i] = q[head] . rows[i], for i up to a multiple of four.
-  void (*row_dots)(const Visit& visit, const float* q, float* logits);
-  // Replaces dot products, which are padded to kMaxLanes, with exp(dot * scale - max).
-  Softmax (*softmax)(float* dots, int64_t count, float scale);
+  // dots[head][i] = q[head] . rows[i], for i up to a multiple of four.
+  void (*row_dots)(const Visit& visit, const float* q, float* dots);
+  // Replaces dot products with exp(dot * scale - max). `out` is [queries, heads], and scratch has a vector for each.
+  void (*softmax)(Logits logits, float scale, float* scratch, Softmax* out);
   // sums[head] += weights[head][i] * rows[i], in order.
   void (*add_rows)(const Visit& visit, const float* weights, float* sums);
   // out = values * factor, as fp32 or bf16.

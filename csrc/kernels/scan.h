@@ -12,19 +12,27 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
   constexpr int64_t kKeys = V * kLanes;
   const int64_t bytes = ahead.bytes, padded = heads.padded;
   const Floating<Operand> arithmetic(heads, nullptr);
-  Ahead fetching = ahead;
+  const Key* fetching = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
+  const Key* const last = fetching + kScoreBlock - 1;
+  int64_t fetched = 0;  // bytes of that key
 
   for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
     F dots[R][V];
     IC_UNROLL for (int r = 0; r < R; ++r)
       IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
     const float* query = heads.rows;
-    for (int64_t at = 0, owed = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
-      for (owed += kKeys * sizeof(Quad); owed >= bytes; owed -= bytes) fetch_some(fetching, 1);
+    for (int64_t at = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
+      // The next block is fetched in the order of memory, as fast as this one is read.
+      IC_UNROLL for (unsigned pair = 0; pair < kKeys * sizeof(Quad); pair += 128) {
+        __builtin_prefetch(fetching->data + fetched), __builtin_prefetch(fetching->data + fetched + 64);
+        fetched += 128;
+        if (fetched >= bytes && fetching < last) fetched = 0, ++fetching;
+      }
       IC_UNROLL for (int v = 0; v < V; ++v) {
+        const float* words = in_register(query);
         const auto multiply = [&](F column, int word) {
           IC_UNROLL for (int r = 0; r < R; ++r)
-            dots[r][v] = Operand::multiply_add(column, (F)splat(load<int32_t>(query + r * padded + word)), dots[r][v]);
+            dots[r][v] = Operand::multiply_add(column, (F)splat(load<int32_t>(words + r * padded + word)), dots[r][v]);
         };
         F columns[4];
         load_columns([&](int lane) { return keys[first + v * kLanes + lane].data + at; }, columns);

@@ -71,6 +71,13 @@ IC_INLINE F in_register(F value) {
   return value;
 }
 
+// Keeps it from spending a register on each offset from a pointer, or on what it has loaded through one.
+template <class T>
+IC_INLINE const T* in_register(const T* pointer) {
+  __asm__ volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 IC_INLINE I splat(int32_t value) { return I{} + value; }
 IC_INLINE F splat(float value) { return value - F{}; }
 IC_INLINE F select(I mask, F yes, F no) { return (F)((mask & (I)yes) | (~mask & (I)no)); }
