@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +53,35 @@ class AttentionInputs:
     def slots(self) -> Tensor:
         """Where the indices lie in `fp8`."""
         return self.fp8.block_table[0][self.indices // PAGE] * PAGE + self.indices % PAGE
+
+
+class GroupedShape(NamedTuple):
+    heads: int
+    groups: int
+    head_dim: int
+    keys: int
+    top_k: int
+
+    def describe(self, queries: int) -> str:
+        heads = f"{self.heads} heads in {self.groups} groups x {self.head_dim}"
+        return f"{queries} x {heads}, {self.keys} keys, k={self.top_k}"
+
+
+@dataclass
+class GroupedInputs:
+    q: Tensor  # [T,H,D]
+    k: Tensor  # [S,G,D], in memory as transformers keeps it: [G,S,D]
+    v: Tensor
+    weights: Tensor  # [T,H]
+    bias: Tensor
+    indices: Tensor  # [T,K], scattered at random, which is the worst case for the caches
+
+    @classmethod
+    def random(cls, setting: Setting, queries: int, shape: GroupedShape) -> "GroupedInputs":
+        k, v = (setting.randn(shape.groups, shape.keys, shape.head_dim).transpose(0, 1) for _ in range(2))
+        bias = torch.randn(queries, shape.heads, device=setting.device)
+        indices = ops.topk(torch.rand(queries, shape.keys, device=setting.device), shape.top_k)
+        return cls(setting.randn(queries, shape.heads, shape.head_dim), k, v, torch.ones_like(bias), bias, indices)
 
 
 def paged(rows: Tensor, format: str) -> ops.PagedCache:

@@ -1,5 +1,6 @@
 """The ops at the shapes of the published models, with each contender's distance from the reference."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from indexcache import ops
 from indexcache.bench import engines, machine, peers
-from indexcache.bench.inputs import AttentionInputs, IndexerInputs, paged
+from indexcache.bench.inputs import AttentionInputs, GroupedInputs, GroupedShape, IndexerInputs, paged
 from indexcache.bench.timing import OURS, Case, Contenders, Result, Setting
 
 _COPIES = 4  # sets of inputs to rotate
@@ -21,14 +22,21 @@ _HARD_ROWS: dict[str, Callable[[Tensor], Tensor]] = {
     "constant": torch.ones_like,
     "clustered": lambda x: 1 + x * 2.0**-16,
 }
+_TINY = GroupedShape(heads=4, groups=2, head_dim=32, keys=1024, top_k=64)
+_DENSE_MODELS = (
+    GroupedShape(heads=9, groups=3, head_dim=64, keys=8192, top_k=256),  # SmolLM2-135M
+    GroupedShape(heads=16, groups=8, head_dim=128, keys=32768, top_k=1024),  # Qwen3-0.6B
+)
+_FLASH_NEXT = GroupedShape(heads=24, groups=2, head_dim=256, keys=32768, top_k=2048)  # Qwen3.8-Flash-Next
 
 
 def select_cases(setting: Setting) -> list[Case]:
     if setting.quick:
-        return [partial(_select, setting, 8, 8, 1024, 64)]
+        return [partial(_select, setting, 8, 8, 1024, 64), partial(_grouped_select, setting, 8, _TINY)]
     rows = 1 if setting.device.type == "cpu" else 32
     sizes = (64 * rows, 32768), (32 * rows, 131072), (1, 32768), (1, 131072)
-    return [partial(_select, setting, t, heads, s, 2048) for (t, s), heads in itertools.product(sizes, (64, 32))]
+    latent = [partial(_select, setting, t, heads, s, 2048) for (t, s), heads in itertools.product(sizes, (64, 32))]
+    return [*latent, *(partial(_grouped_select, setting, t, shape) for t in (256 * rows, 1) for shape in _DENSE_MODELS)]
 
 
 def topk_cases(setting: Setting) -> list[Case]:
@@ -39,9 +47,11 @@ def topk_cases(setting: Setting) -> list[Case]:
 
 def attention_cases(setting: Setting) -> list[Case]:
     if setting.quick:
-        return [partial(_attention, setting, 8, 8, 512, 1024, 64)]
+        return [partial(_attention, setting, 8, 8, 512, 1024, 64), partial(_grouped_attention, setting, 8, _TINY)]
     shapes = itertools.product((64 if setting.device.type == "cpu" else 2048, 1), (128, 64), (576, 512))
-    return [partial(_attention, setting, *shape, 32768, 2048) for shape in shapes]
+    latent = [partial(_attention, setting, *shape, 32768, 2048) for shape in shapes]
+    grouped = itertools.product((512, 1), (*_DENSE_MODELS, _FLASH_NEXT))
+    return [*latent, *(partial(_grouped_attention, setting, queries, shape) for queries, shape in grouped)]
 
 
 def _select(setting: Setting, queries: int, heads: int, keys: int, top_k: int) -> list[Result]:
@@ -92,11 +102,11 @@ def _topk(setting: Setting, rows: int, keys: int, top_k: int) -> list[Result]:
     return [result]
 
 
-def _attention(setting: Setting, queries: int, heads: int, size: int, keys: int, top_k: int) -> list[Result]:
-    kv, scale = setting.randn(keys, size), size**-0.5
-    fp8 = paged(kv, "fp8_ds_mla" if size == 576 else "fp8_v4")
+def _attention(setting: Setting, queries: int, heads: int, head_dim: int, keys: int, top_k: int) -> list[Result]:
+    kv, scale = setting.randn(keys, head_dim), head_dim**-0.5
+    fp8 = paged(kv, "fp8_ds_mla" if head_dim == 576 else "fp8_v4")
     inputs = [
-        AttentionInputs(setting.randn(queries, heads, size), kv, fp8, ops.topk(setting.randn(queries, keys), top_k))
+        AttentionInputs(setting.randn(queries, heads, head_dim), kv, fp8, ops.topk(setting.randn(queries, keys), top_k))
         for _ in range(max(_COPIES, 16 // queries))
     ]
 
@@ -112,13 +122,53 @@ def _attention(setting: Setting, queries: int, heads: int, size: int, keys: int,
         **_on_less(setting, ours, queries),
         "gather + matmul": partial(gather, queries),
         **({"gather + matmul, tiled": partial(gather, 4)} if queries > 4 else {}),
-        **engines.attention_peers(setting, size, scale),
+        **engines.attention_peers(setting, head_dim, scale),
     }
     q, indices = inputs[0].q[:_JUDGED].float(), inputs[0].indices[:_JUDGED]
     exact = ops.sparse_attention(q, kv, indices, scale=scale, v_dim=512, backend="reference")[0]
-    result = Result("sparse_attention", f"{queries} x {heads} heads x {size}, k={top_k}")
-    result.flops = 2 * queries * heads * (size + 512) * top_k
-    return setting.contest(result, contenders, inputs, lambda x: float((x[:_JUDGED] - exact).norm() / exact.norm()))
+    result = Result("sparse_attention", f"{queries} x {heads} heads x {head_dim}, k={top_k}")
+    result.flops = 2 * queries * heads * (head_dim + 512) * top_k
+    return setting.contest(result, contenders, inputs, partial(_relative_error, exact))
+
+
+def _grouped_select(setting: Setting, queries: int, shape: GroupedShape) -> list[Result]:
+    inputs = _grouped_inputs(setting, queries, shape)
+
+    contenders: Contenders = {
+        OURS: lambda x: ops.select(x.q, x.k, x.weights, shape.top_k, bias=x.bias),
+        "tiled PyTorch": lambda x: peers.select_grouped_in_tiles(x.q, x.k, x.weights, x.bias, shape.top_k),
+    }
+    result = Result("select", shape.describe(queries), flops=2 * queries * shape.heads * shape.head_dim * shape.keys)
+    first = inputs[0]
+    q, weights, bias = (x[:_JUDGED] for x in (first.q, first.weights, first.bias))
+    exact = ops.select(q, first.k, weights, shape.top_k, bias=bias, backend="reference")
+    result.moved_bytes = first.k.nbytes if queries == 1 else None
+    return setting.contest(result, contenders, inputs, partial(_missed, exact))
+
+
+def _grouped_attention(setting: Setting, queries: int, shape: GroupedShape) -> list[Result]:
+    inputs, scale = _grouped_inputs(setting, queries, shape), shape.head_dim**-0.5
+    if queries == 1:  # one list for each cache would stay in L3
+        lists = ops.topk(torch.rand(16, shape.keys, device=setting.device), shape.top_k).split(1)
+        inputs = [dataclasses.replace(x, indices=indices) for indices in lists for x in inputs]
+    contenders: Contenders = {
+        OURS: lambda x: ops.sparse_attention(x.q, x.k, x.indices, v=x.v, scale=scale)[0],
+        "gather + SDPA": lambda x: peers.attend_grouped_by_gathering(x.q, x.k, x.v, x.indices, scale),
+    }
+    first = inputs[0]
+    q, indices = first.q[:_JUDGED].float(), first.indices[:_JUDGED]
+    exact = ops.sparse_attention(q, first.k, indices, v=first.v, scale=scale, backend="reference")[0]
+    result = Result("sparse_attention", shape.describe(queries))
+    result.flops = 4 * queries * shape.heads * shape.head_dim * shape.top_k
+    result.moved_bytes = 2 * first.k[: shape.top_k].nbytes if queries == 1 else None
+    return setting.contest(result, contenders, inputs, partial(_relative_error, exact))
+
+
+def _grouped_inputs(setting: Setting, queries: int, shape: GroupedShape) -> list[GroupedInputs]:
+    """Enough copies for the keys to come from memory, as a model's layers do."""
+    key_bytes = shape.keys * shape.groups * shape.head_dim * setting.dtype.itemsize
+    copies = 2 if setting.quick else max(2, (128 << 20) // key_bytes)
+    return [GroupedInputs.random(setting, queries, shape) for _ in range(copies)]
 
 
 def _on_less(setting: Setting, ours: Callable[[Any], Tensor], queries: int) -> Contenders:
@@ -129,6 +179,10 @@ def _on_less(setting: Setting, ours: Callable[[Any], Tensor], queries: int) -> C
     if queries > 1 and "avx2" in sets[:-1]:
         contenders[f"{OURS}, AVX2"] = partial(machine.on_instruction_set, "avx2", ours)
     return dict(contenders)
+
+
+def _relative_error(exact: Tensor, answer: Tensor) -> float:
+    return float((answer[: len(exact)] - exact).norm() / exact.norm())
 
 
 def _missed(exact: Tensor, answer: Any) -> float:

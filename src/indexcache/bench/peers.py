@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def select_as_transformers(q: Tensor, k: Tensor, weights: Tensor, top_k: int) -> Tensor:
@@ -35,4 +36,33 @@ def attend_by_gathering(q: Tensor, kv: Tensor, indices: Tensor, scale: float, v_
         rows = kv.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
         weights = (q_tile @ rows.mT * scale).softmax(-1, dtype=torch.float32).to(q.dtype)
         outputs.append(weights @ rows[..., :v_dim])
+    return torch.cat(outputs)
+
+
+def select_grouped_in_tiles(q: Tensor, k: Tensor, weights: Tensor, bias: Tensor, top_k: int) -> Tensor:
+    """As `select_in_tiles`, for `k` [S,G,D] and with a bias."""
+    scores, groups = weights.new_empty(len(q), len(k)), k.shape[1]
+    rows, elements = (64, 1 << 20) if q.is_cpu else (512, 1 << 27)
+    columns = elements // (min(rows, len(q)) * q.shape[1])
+    for t in range(0, len(q), rows):
+        q_tile, tile_weights, tile_bias = (
+            x[t : t + rows].to(q.dtype).unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2)
+            for x in (q, weights[..., None], bias[..., None])
+        )
+        for s in range(0, len(k), columns):
+            per_head = tile_bias.baddbmm(q_tile, k[s : s + columns].permute(1, 2, 0)).relu_().mul_(tile_weights)
+            scores[t : t + rows, s : s + columns] = per_head.sum(0).unflatten(0, (-1, q.shape[1] // groups)).sum(1)
+    return scores.topk(top_k, sorted=False).indices
+
+
+def attend_grouped_by_gathering(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float) -> Tensor:
+    """Gathers a query's rows of `k` and `v` [S,G,D], and then calls SDPA with each group's heads as its queries."""
+    outputs, tile = [], 1 if q.is_cpu else 256
+    for q_tile, chosen in zip(q.split(tile), indices.split(tile), strict=True):
+        keys, values = (
+            x.transpose(0, 1).index_select(1, chosen.flatten()).unflatten(1, chosen.shape).transpose(0, 1)
+            for x in (k, v)
+        )
+        by_group = q_tile.unflatten(1, (k.shape[1], -1))
+        outputs.append(functional.scaled_dot_product_attention(by_group, keys, values, scale=scale).flatten(1, 2))
     return torch.cat(outputs)
