@@ -131,6 +131,7 @@ def test_a_lazily_negated_view_is_read_as_its_values():
     negated = torch.tensor([[1j, 3j, 2j]]).conj().imag
     assert negated.is_neg()
     assert topk(negated, 1).tolist() == [[0]]
+    assert index_scores(-torch.ones(1, 1, 1), negated.T, torch.ones(1, 1)).tolist() == [[1, 3, 2]]
 
 
 def test_gradients_that_the_ops_lack_are_refused_rather_than_dropped():

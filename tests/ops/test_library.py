@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import indexcache
+from indexcache.ops.linear import MIN_WEIGHTS, linear
 
 
 def inputs(queries=5, keys=30, batch=(2,)):
@@ -55,6 +57,23 @@ def test_the_backward_ops_of_exported_graphs_return_three_gradients():
         k.shape,
         (3,),
     ]
+
+
+def test_whatever_watches_the_dispatcher_sees_the_ops():
+    q, k, weights = (x.detach() for x in inputs())
+
+    @torch.no_grad()
+    def step(q, k, weights):
+        indices = indexcache.select(q, k, weights, 4)
+        wide = linear(q[0, 0], torch.ones(MIN_WEIGHTS // 8, 8))
+        return indexcache.sparse_attention(q, k, indices, scale=1.0), indexcache.index_scores(q, k, weights), wide
+
+    with torch.profiler.profile() as profile:
+        step(q, k, weights)
+    graph = make_fx(step)(q, k, weights).code
+    for name in ("select", "sparse_attention", "index_scores", "linear"):
+        assert f"indexcache::{name}" in {event.name for event in profile.events()}
+        assert f"indexcache.{name}" in graph
 
 
 def layer(q, k, weights):

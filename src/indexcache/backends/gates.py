@@ -67,7 +67,10 @@ GATES = [
 
 def concern(backend: str) -> bool:
     """Whether anything might bar one of its kernels. It spares a CPU's decode step the search."""
-    return DISABLE_VARIABLE in os.environ or any(gate.kernel.startswith(backend) for gate in GATES)
+    for gate in GATES:
+        if gate.kernel.startswith(backend):
+            return True
+    return DISABLE_VARIABLE in os.environ
 
 
 def barred(kernel: str, architecture: str, work: Work | None) -> str | None:

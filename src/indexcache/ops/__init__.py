@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from indexcache.ops import arguments, attention, autograd, indexing, paged
+from indexcache.ops.library import can_skip_dispatcher
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
 __all__ = ["PagedCache", "causal_ends", "hadamard", "index_scores", "select", "sparse_attention", "topk", "write_cache"]
@@ -54,7 +55,7 @@ def index_scores(
     >>> index_scores(q, k, torch.ones(1, 2), candidates=torch.tensor([[1, -1]]))
     tensor([[2., -inf]])
     """
-    k, *paging = paged.unpack("k", k)
+    k, table, requests, format = paged.unpack("k", k)
     arguments.differentiable(q=q, k=k, weights=weights)
     if bias is not None:
         arguments.differentiable(bias=bias)
@@ -62,7 +63,10 @@ def index_scores(
         arguments.tensors(candidates=candidates)
     starts, ends = arguments.bounds(starts, ends, q)
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
-    return _ops.index_scores.default(q, k, weights, starts, ends, backend, *paging, int8, bias, candidates)
+    call = q, k, weights, starts, ends, backend, table, requests, format, int8, bias, candidates
+    if can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates):
+        return indexing.IndexScores(*call).run()
+    return _ops.index_scores.default(*call)
 
 
 def topk(
@@ -122,7 +126,7 @@ def select(
     >>> select(q, k, torch.ones(3, 4), 2, ends=causal_ends(3)).tolist()
     [[0, -1], [0, 1], [1, 2]]
     """
-    k, *paging = paged.unpack("k", k)
+    k, table, requests, format = paged.unpack("k", k)
     arguments.tensors(q=q, k=k, weights=weights)
     if bias is not None:
         arguments.tensors(bias=bias)
@@ -133,7 +137,9 @@ def select(
     if out is not None:
         arguments.out(out, (*q.shape[:-2], top_k), q)
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
-    indices = _ops.select.default(q, k, weights, starts, ends, *selection, backend, *paging, int8, bias, candidates)
+    call = q, k, weights, starts, ends, *selection, backend, table, requests, format, int8, bias, candidates
+    is_direct = can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates)
+    indices = indexing.Select(*call).run() if is_direct else _ops.select.default(*call)
     return indices if out is None else out.copy_(indices)
 
 
@@ -167,15 +173,18 @@ def sparse_attention(
     if v is not None:
         v = paged.unpack_values(v, kv)
         arguments.differentiable(v=v)
-    kv, *paging = paged.unpack("kv", kv)
+    kv, table, requests, format = paged.unpack("kv", kv)
     arguments.differentiable(q=q, kv=kv)
     arguments.tensors(indices=indices)
     if sink is not None:
         arguments.differentiable(sink=sink)
     if v_dim is not None:
         v_dim = arguments.integer("v_dim", v_dim, least=1)
-    scale = arguments.real("scale", scale)
-    return _ops.sparse_attention.default(q, kv, indices, scale, v_dim, sink, arguments.backend(backend), *paging, v)
+    scale, backend = arguments.real("scale", scale), arguments.backend(backend)
+    call = q, kv, indices, scale, v_dim, sink, backend, table, requests, format, v
+    if can_skip_dispatcher(q, kv, indices, sink, table, requests, v):
+        return attention.SparseAttention(*call).run()
+    return _ops.sparse_attention.default(*call)
 
 
 def causal_ends(

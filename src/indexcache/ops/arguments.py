@@ -50,9 +50,16 @@ def writable(name: str, tensor: Tensor) -> None:
 def differentiable(**named: Any) -> None:
     """As `tensors`. A custom op would drop a forward-mode tangent without a word, so those are refused."""
     tensors(**named)
+    if not in_forward_mode():
+        return
     for name, value in named.items():
         if forward_ad.unpack_dual(value).tangent is not None:
             raise ValueError(f"{name} carries a forward-mode tangent, but the ops support only reverse mode")
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor may carry a tangent. Asking each one costs ten times as much."""
+    return forward_ad._current_level >= 0
 
 
 def integer(name: str, value: Any, *, least: int) -> Any:
@@ -67,7 +74,7 @@ def integer(name: str, value: Any, *, least: int) -> Any:
 
 
 def real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
 

@@ -40,7 +40,7 @@ class SparseAttention(NamedTuple):
         v_dim = shapes.check_attention(Attention(q, keys, self.indices, self.scale, self.sink, self.v), self.v_dim)
         heads = q.shape[:-1]
         out = shapes.new_output("the output for q and v", q, (*heads, v_dim), q.dtype)
-        return out, q.new_empty(heads, dtype=torch.float32)
+        return out, q.new_empty(*heads, dtype=torch.float32)
 
     def run(self) -> tuple[Tensor, Tensor]:
         out, lse = self.allocate()

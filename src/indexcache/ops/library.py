@@ -13,6 +13,7 @@ from torch import Tensor
 # Library.define and impl cost a quarter of custom_op's time for each call.
 LIBRARY = torch.library.Library("indexcache", "DEF")
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 PAGING = "Tensor? block_table, Tensor? requests, str? format"
 
 
@@ -29,6 +30,35 @@ def define(schema: str, record: Callable[..., Call]) -> None:
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, lambda *arguments: record(*arguments).run(), "CompositeExplicitAutograd")
     torch.library.register_fake(f"indexcache::{name}", lambda *arguments: record(*arguments).allocate(), lib=LIBRARY)
+
+
+def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would only pass the call on, so that its record may be run directly.
+
+    The way through the dispatcher and back into Python costs more than a decode step's kernel does.
+    """
+    if torch.compiler.is_compiling() or _is_watched():
+        return False
+    needs_graph = torch.is_grad_enabled()
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in _PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor():
+            return False
+        if needs_graph and x.requires_grad:
+            return False
+    return True
+
+
+def _is_watched() -> bool:
+    """By a mode, a transform, a tracer or the profiler."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def batched(has_batch: bool, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from indexcache import backends
 from indexcache.backends import cpu, reference
 from indexcache.backends.gates import Work
 from indexcache.ops import arguments
-from indexcache.ops.library import LIBRARY, define
+from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
 
 __all__ = ["MIN_WEIGHTS", "linear", "per_head"]
 
-MIN_WEIGHTS = 1 << 16  # below this, the call costs more than it saves
+MIN_WEIGHTS = 1 << 18  # below this, the call costs more than it saves
 
 _MAX_TOKENS = 4  # kMaxVectors in csrc/kernels.h
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -38,7 +37,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     tensor([[3., 3.]])
     """
     if _is_served(x, weight, bias, backend, weight_axes=2):
-        return _op(x, weight, bias, "cpu")
+        return _run(x, weight, bias)
     return functional.linear(x, weight, bias)
 
 
@@ -51,7 +50,7 @@ def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tens
     torch.Size([1, 1, 4, 2])
     """
     if _is_served(x, matrices, None, backend, weight_axes=3):
-        return _op(x, matrices, None, "cpu")
+        return _run(x, matrices, None)
     by_head = x.flatten(0, 1).transpose(0, 1)
     return torch.bmm(by_head, matrices.mT).transpose(0, 1).unflatten(0, x.shape[:2])
 
@@ -68,7 +67,7 @@ class Linear(NamedTuple):
         x, weight, bias, _ = self
         if reason := _misfit(x, weight, bias):
             raise ValueError(reason)
-        return x.new_empty((*x.shape[:-1], weight.shape[-2]))
+        return _new_output(x, weight)
 
     def run(self) -> Tensor:
         out = self.allocate()
@@ -80,15 +79,29 @@ class Linear(NamedTuple):
         return out
 
 
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For inputs that `_is_served` has checked."""
+    if not can_skip_dispatcher(x, weight, bias):
+        return torch.ops.indexcache.linear.default(x, weight, bias, "cpu")
+    out = _new_output(x, weight)
+    cpu.linear(x, weight, bias, out)
+    return out
+
+
+def _new_output(x: Tensor, weight: Tensor) -> Tensor:
+    *tokens, _ = x.shape
+    return x.new_empty(*tokens, weight.shape[-2])
+
+
 def _is_served(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None, weight_axes: int) -> bool:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or backend not in (None, "cpu"):
         return False
     if torch.is_autocast_enabled("cpu") or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return False
+    if arguments.in_forward_mode():
+        return False
     for tensor in (x, weight) if bias is None else (x, weight, bias):
         if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-            return False
-        if forward_ad.unpack_dual(tensor).tangent is not None:
             return False
     return (
         weight.dim() == weight_axes
@@ -118,4 +131,3 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 
 define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
 LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
-_op = torch.ops.indexcache.linear.default
