@@ -12,8 +12,10 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
   constexpr int64_t kKeys = V * kLanes;
   const int64_t bytes = ahead.bytes, padded = heads.padded;
   const Floating<Operand> arithmetic(heads, nullptr);
+  // The next block is fetched as fast as this one is read. Several streams, each in the order of memory, beat one.
+  constexpr int64_t kStreams = kKeys * sizeof(Quad) / 64, kStreamKeys = kScoreBlock / kStreams;
   const Key* fetching = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
-  const Key* const last = fetching + kScoreBlock - 1;
+  const Key* const last = fetching + kStreamKeys - 1;
   int64_t fetched = 0;  // bytes of that key
 
   for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
@@ -22,12 +24,9 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
       IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
     const float* query = heads.rows;
     for (int64_t at = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
-      // The next block is fetched in the order of memory, as fast as this one is read.
-      IC_UNROLL for (unsigned pair = 0; pair < kKeys * sizeof(Quad); pair += 128) {
-        __builtin_prefetch(fetching->data + fetched), __builtin_prefetch(fetching->data + fetched + 64);
-        fetched += 128;
-        if (fetched >= bytes && fetching < last) fetched = 0, ++fetching;
-      }
+      IC_UNROLL for (int64_t i = 0; i < kStreams; ++i) __builtin_prefetch(fetching[i * kStreamKeys].data + fetched);
+      fetched += 64;
+      if (fetched >= bytes && fetching < last) fetched = 0, ++fetching;
       IC_UNROLL for (int v = 0; v < V; ++v) {
         const float* words = in_register(query);
         const auto multiply = [&](F column, int word) {
