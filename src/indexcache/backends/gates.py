@@ -57,7 +57,6 @@ class Gate:
 
 
 GATES = [
-    Gate("cpu", "it has no kernels for groups, v, bias or candidates", grouped={True}),
     Gate("triton", "Triton needs Ampere or later", architecture={f"sm_{n}" for n in range(80)}),
     Gate("triton.attention", "rows over 2,304 bytes overflow shared memory", row_bytes=range(2305, sys.maxsize)),
     Gate("metal", "SIMD-group matrices need Apple silicon", architecture={"x86_64"}),
@@ -68,7 +67,10 @@ GATES = [
 
 def concern(backend: str) -> bool:
     """Whether anything might bar one of its kernels. It spares a CPU's decode step the search."""
-    return DISABLE_VARIABLE in os.environ or any(gate.kernel.startswith(backend) for gate in GATES)
+    for gate in GATES:
+        if gate.kernel.startswith(backend):
+            return True
+    return DISABLE_VARIABLE in os.environ
 
 
 def barred(kernel: str, architecture: str, work: Work | None) -> str | None:
