@@ -44,7 +44,36 @@ _ALL_FULL = {"indexer_types": ["full"] * 4}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _INDEXED, _SLIDING, _CSA = "indexed_attention", "sliding_attention", "compressed_sparse_attention"
 
-# Every model has four indexer layers.
+_GROUPED = {
+    **{key: _COMMON[key] for key in ("vocab_size", "hidden_size", "initializer_range")},
+    **{key: _COMMON[key] for key in ("pad_token_id", "bos_token_id", "eos_token_id")},
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
+_QWEN4 = {
+    **_GROUPED,
+    "num_hidden_layers": 5,
+    "layer_types": [_INDEXED, "linear_attention", _INDEXED, _INDEXED, _INDEXED],
+    **{f"linear_{kind}_head_dim": 8 for kind in ("key", "value")},
+    **{f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": TOP_K,
+    "indexer_compress_ratio": 4,
+}
+_PER_LAYER_EMBEDDINGS = {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 64, "eos_token_id": 2}
+_DENSE = {**_GROUPED, "intermediate_size": 64, "max_position_embeddings": 512}
+_SOME_SLIDING = {"num_hidden_layers": 5, "layer_types": ["full_attention", _SLIDING, *["full_attention"] * 3]}
+
+# Every model has four layers that select.
 _SETTINGS = {
     "glm_moe_dsa": _LOW_RANK,
     "deepseek_v32": {
@@ -98,13 +127,66 @@ _SETTINGS = {
         "swa_qk_nope_head_dim": 8,
         "swa_v_head_dim": 8,
     },
+    "qwen4_moe": {**_QWEN4, **_SHARED_EXPERT},
+    "kolibri1_1": {
+        **_GROUPED,
+        **_SHARED_EXPERT,
+        "num_hidden_layers": 5,
+        "layer_types": [_INDEXED, _SLIDING, _INDEXED, _INDEXED, _INDEXED],
+        "index_layers": [0, 2],
+        "kv_source_layers": [0, 1, 2, 2, 4],
+        "sliding_window": 6,
+        "mlp_only_layers": [0, 1, 2, 3],
+        "mlp_only_intermediate_size": 64,
+        "index_topk": 5,
+        "index_num_sink_tokens": 1,
+        "index_num_local_tokens": 2,
+        "index_pool_size": 16,
+        "index_compression": 4,
+        "index_num_heads": 3,
+    },
+    "minimax_m3_vl": {
+        **_GROUPED,
+        "num_hidden_layers": 5,
+        "layer_types": [_INDEXED, "full_attention", _INDEXED, _INDEXED, _INDEXED],
+        "mlp_layer_types": ["dense"] * 5,
+        "dense_intermediate_size": 64,
+        "rotary_dim": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 3,
+        "index_topk_blocks": 3,
+    },
 }
 FAMILIES = list(_SETTINGS)
 MAIN_FAMILIES = ["glm_moe_dsa", "deepseek_v32", "deepseek_v4"]
 
+# These differ from one of the above only outside the layers that we run.
+_VARIANTS = {
+    "qwen4": {**_QWEN4, "intermediate_size": 64},
+    "qwen4_exp": {**_QWEN4, **_SHARED_EXPERT, **_PER_LAYER_EMBEDDINGS},
+    "hy_v4_vl": {**_SETTINGS["hy_v4"], "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+}
+VARIANTS = list(_VARIANTS)
+
+_DENSE_SETTINGS = {
+    "llama": _DENSE,
+    "mistral": _DENSE,  # its window is longer than its context
+    "ministral": {**_DENSE, **_SOME_SLIDING, "sliding_window": 6},
+    "mixtral": {**_DENSE, "num_local_experts": 4},
+    "qwen2": {**_DENSE, **_SOME_SLIDING, "sliding_window": 6, "use_sliding_window": True},
+    "qwen2_moe": {**_DENSE, **_SHARED_EXPERT},
+    "qwen3": _DENSE,
+    "qwen3_moe": {**_DENSE, **_EXPERTS},
+    "smollm3": {**_DENSE, "no_rope_layers": [1, 0, 1, 1]},
+    "gemma": _DENSE,
+}
+DENSE_FAMILIES = list(_DENSE_SETTINGS)
+_MULTIMODAL = ("mistral_large4", "glm5_next", "hy_v4_vl", "qwen4")
+
 
 def make_config(family, **overrides):
-    settings = copy.deepcopy({**_SETTINGS[family], **overrides})
+    settings = copy.deepcopy({**(_SETTINGS | _VARIANTS | _DENSE_SETTINGS)[family], **overrides})
     if family == "mistral_large4":
         vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
         return transformers.MistralLarge4Config(
@@ -115,7 +197,14 @@ def make_config(family, **overrides):
         return transformers.Glm5NextConfig(
             text_config=settings, vision_config={**vision, "projection_intermediate_size": 16}
         )
-    return transformers.AutoConfig.for_model("dots3_note_text" if family == "dots3_note" else family, **settings)
+    if family == "qwen4":
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+        return transformers.Qwen4Config(text_config=settings, vision_config=vision)
+    if family == "hy_v4_vl":
+        vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        return transformers.HYV4VLConfig(text_config=settings, vision_config={**vision, "out_hidden_size": 48})
+    has_text_config = f"{family}_text" in transformers.CONFIG_MAPPING
+    return transformers.AutoConfig.for_model(f"{family}_text" if has_text_config else family, **settings)
 
 
 def make_model(family, dtype=torch.float32, **overrides):
@@ -132,7 +221,7 @@ def _default_model(family):
 
 def _build(family, dtype, overrides):
     torch.manual_seed(0)
-    multimodal = family in ("mistral_large4", "glm5_next")
+    multimodal = family in _MULTIMODAL
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto.from_config(make_config(family, **overrides), dtype=dtype).eval()
     with torch.no_grad():
@@ -163,10 +252,29 @@ def watch_indexers(model):
     for number, indexer in enumerate(indexers(model)):
 
         def note(module, args, out, number=number):
-            calls.append((number, [[sorted(i for i in row if i >= 0) for row in rows] for rows in out.tolist()]))
+            calls.append(
+                (number, [[sorted(i for i in row if i >= 0) for row in rows] for rows in _slots(out).tolist()])
+            )
 
         indexer.register_forward_hook(note)
     return calls
+
+
+def _slots(output):
+    """[B,T,k] from what an indexer returns. Where each head has a list, its number is added in thousands."""
+    if not isinstance(output, tuple):
+        return output
+    if output[0].dim() == 3:
+        return output[0]
+    slots = output[1].transpose(1, 2)
+    return (slots + 1000 * torch.arange(slots.shape[2])[:, None]).where(slots >= 0, -1).flatten(2)
+
+
+def with_top_k(family, top_k):
+    """The config overrides that give a family this k."""
+    if family == "minimax_m3_vl":
+        return {"index_topk_blocks": top_k // 3}
+    return {"indexer_budget" if family.startswith("qwen4") else "index_topk": top_k}
 
 
 def share_by_hooks(model, pattern):

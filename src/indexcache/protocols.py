@@ -46,6 +46,15 @@ class LatentModule(AttentionModule, Protocol):
     o_proj: Projection
 
 
+class GroupedModule(AttentionModule, Protocol):
+    head_dim: int
+    num_key_value_groups: int  # the heads in a group
+    q_proj: Projection
+    k_proj: Projection
+    v_proj: Projection
+    o_proj: Projection
+
+
 class Decoder(Protocol):
     """The module that runs a text model's layers in turn."""
 

@@ -45,33 +45,51 @@ def test_keys_that_do_not_count():
 
 @pytest.mark.parametrize("multi_layer", [True, False])
 @pytest.mark.parametrize("dense", [True, False])
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4", "qwen4_moe", "minimax_m3_vl"])
 def test_the_targets_are_stock_attention(family, dense, multi_layer, monkeypatch):
     monkeypatch.setattr("indexcache.calibrate.distill.student.MAX_ELEMENTS", 9000)
     monkeypatch.setattr("indexcache.calibrate.distill.trainer._Trainer.fit_log_scales", lambda *_: None)
     monkeypatch.setattr("indexcache.attention.chunks.CHUNK_ELEMENTS", 1)
-    stock = tiny.share_by_hooks(tiny.make_model(family, **{"index_topk": 40} if dense else {}), "FSSF")
+    stock = tiny.share_by_hooks(tiny.make_model(family, **tiny.with_top_k(family, 48) if dense else {}), "FSSF")
     stock.set_attn_implementation("eager")
     model, ids, seen, select = tiny.make_model(family), BATCHES[0], [], DistillationStep.select
     model.load_state_dict(stock.state_dict())
 
     def note(self, indexing):
         query, selected = indexing.queries(slice(0, 40)), select(self, indexing)
-        scores = index_scores(query.q, indexing.keys, query.weights, ends=indexing.ends).detach()
-        chosen = (selected[..., None] == torch.arange(indexing.keys.shape[1])).any(-2)
+        if family == "minimax_m3_vl":
+            dots = torch.einsum("bthd,bsd->bths", query.q, indexing.keys).detach() / 4
+            scores = dots.where(torch.ones(40, 40).tril().bool()[:, None], -math.inf)
+        else:
+            scores = index_scores(query.q, indexing.keys, query.weights, ends=indexing.ends).detach()[:, :, None]
+        chosen = (indexing.keys_of(selected, slice(0, 40))[..., None] == torch.arange(scores.shape[-1])).any(-2)
         seen.append(scores if dense else scores.where(chosen, -math.inf))
         return selected
 
     monkeypatch.setattr(DistillationStep, "select", note)
     (loss,) = distill(model, [ids], "FSSF", steps=1, warmup=float(dense), multi_layer=multi_layer).losses
-    attentions = stock(ids, output_attentions=True).attentions
+    lists, keys = seen[0].shape[2:]
     first = 40 if family == "deepseek_v4" else 0  # its compressed keys follow the window's
-    maps = [attentions[x.layer_idx].mean(1)[..., first : first + seen[0].shape[-1]] for x in tiny.indexers(stock)]
+    tokens_per_key, maps = 4 if family == "qwen4_moe" else 1, []
+
+    def note_attention(module, args, output):
+        by_list = output[1].unflatten(1, (lists, -1)).mean(2).transpose(1, 2)
+        maps.append(by_list[..., first : first + keys * tokens_per_key].unflatten(-1, (keys, -1)).sum(-1))
+
+    for indexer in tiny.indexers(stock):
+        stock.model.layers[indexer.layer_idx].self_attn.register_forward_hook(note_attention)
+    stock(ids)
     expected = distillation_loss(seen[0], maps[: 3 if multi_layer else 1]) + distillation_loss(seen[1], maps[3])
     assert loss == pytest.approx(expected.item() / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["kolibri1_1", "llama"])
+def test_a_model_with_no_indexer_weights_is_refused(family):
+    with pytest.raises(ValueError, match="no indexer weights to train"):
+        distill(tiny.make_model(family), BATCHES)
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "kolibri1_1"])
 def test_only_the_full_layers_indexers_learn(family):
     model = tiny.make_model(family)
     before, indexers = _weights(model), tiny.indexers(model)

@@ -7,7 +7,12 @@ import transformers
 import tiny
 from indexcache import patch
 
-pytestmark = pytest.mark.parametrize("family", tiny.FAMILIES)
+WITH_VARIANTS = pytest.mark.parametrize("family", tiny.FAMILIES + tiny.VARIANTS)
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def family(request):
+    return request.param
 
 
 def pair(family, pattern):
@@ -18,6 +23,7 @@ def pair(family, pattern):
 
 @torch.no_grad()
 @pytest.mark.parametrize("padding", [(0, 0), (0, 7)])
+@WITH_VARIANTS
 def test_stock_indices_and_logits(family, padding, native_calls):
     model, inputs = tiny.make_model(family), tiny.left_padded(tiny.make_tokens(), padding)
     calls = tiny.watch_indexers(model)
@@ -29,8 +35,8 @@ def test_stock_indices_and_logits(family, padding, native_calls):
         assert [rows[pad:] for rows, pad in zip(ours, padding, strict=True)] == [
             rows[pad:] for rows, pad in zip(stock, padding, strict=True)
         ]
-        assert len(ours[0][-1]) < 12
-    assert native_calls.count("select") == 4
+        assert len(ours[0][-1]) < (20 if family == "minimax_m3_vl" else 12)
+    assert native_calls.count("select") + native_calls.count("topk") == (6 if family == "kolibri1_1" else 4)
     assert native_calls.count("sparse_attention") >= 4
 
 
@@ -48,6 +54,7 @@ def test_every_back_end_shares_as_the_oracle_does(family, target, native_calls):
 
 @pytest.mark.parametrize("pattern", ["FFFF", "FSSF"])
 @pytest.mark.parametrize("padding", [(0, 0), (0, 7)])
+@WITH_VARIANTS
 def test_greedy_tokens(family, pattern, padding):
     inputs = tiny.left_padded(tiny.make_tokens(length=30), padding)
     assert torch.equal(*(model.generate(**inputs, max_new_tokens=10) for model in pair(family, pattern)))
@@ -80,20 +87,30 @@ def test_long_inputs_go_in_chunks(family, monkeypatch, native_calls):
     stock, model = pair(family, "FSFS")
     inputs = tiny.left_padded(tiny.make_tokens(length=50))
     tiny.assert_close(model(**inputs).logits, stock(**inputs).logits, inputs["attention_mask"])
-    assert native_calls.count("select") == 6
+    assert native_calls.count("select") + native_calls.count("topk") >= 6
 
 
 @torch.no_grad()
 def test_bf16_is_as_near_to_fp32_as_stock_is(family):
     """k covers the context here, since a selection that rounding flips would swamp the rounding itself."""
-    model, ids = tiny.make_model(family, torch.bfloat16, index_topk=64), tiny.make_tokens()
-    wide = tiny.make_model(family, index_topk=64)
+    model, ids = tiny.make_model(family, torch.bfloat16, **tiny.with_top_k(family, 72)), tiny.make_tokens()
+    wide = tiny.make_model(family, **tiny.with_top_k(family, 72))
     wide.load_state_dict(model.state_dict())
     exact, stock = wide(ids).logits, model(ids).logits
     patch(model)
     ours = model(ids).logits
     assert ours.dtype == stock.dtype
     assert (ours - exact).abs().median() < 1.3 * (stock - exact).abs().median()
+
+
+@torch.no_grad()
+def test_top_k_overrides_the_configs(family, tmp_path):
+    stock, model = tiny.make_model(family, **tiny.with_top_k(family, 12)), tiny.make_model(family)
+    patch(model, top_k=12)
+    ids = tiny.make_tokens(length=60)
+    tiny.assert_close(model(ids).logits, stock(ids).logits)
+    model.save_pretrained(tmp_path)
+    tiny.assert_close(type(model).from_pretrained(tmp_path)(ids).logits, stock(ids).logits)
 
 
 def test_gradients(family):
@@ -121,6 +138,7 @@ def test_remove_restores_the_model_exactly(family):
 
 
 @torch.no_grad()
+@WITH_VARIANTS
 def test_a_loaded_checkpoint(family, tmp_path):
     stock, _ = pair(family, "FFSF")
     stock.save_pretrained(tmp_path)

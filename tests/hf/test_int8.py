@@ -24,11 +24,14 @@ def test_a_model_selects_in_int8_as_the_reference_does(family, monkeypatch, inst
     assert modes == [True, True]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "kolibri1_1"])  # it caches none
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @torch.no_grad()
 def test_a_cache_of_rotated_keys(family, kind):
-    model, ids = tiny.make_model(family, index_head_dim=24), tiny.make_tokens()
+    model, ids = (
+        tiny.make_model(family, **{"indexer_head_dim" if "qwen" in family else "index_head_dim": 24}),
+        tiny.make_tokens(),
+    )
     calls, cache = tiny.watch_indexers(model), tiny.new_cache(model, kind)
     patch(model)
     model(ids)

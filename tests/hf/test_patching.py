@@ -202,12 +202,18 @@ def test_what_sparse_attention_lacks_is_refused():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "qwen4_moe", "kolibri1_1", "minimax_m3_vl", "llama"])
 def test_memory_grows_linearly(family):
     """One byte for each pair of 40,000 tokens would be 1.5 GiB."""
     rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
-    extra = {"compress_rates": rates} if family == "deepseek_v4" else {}
-    model = tiny.make_model(family, index_n_heads=2, **extra)
+    overrides = {
+        "deepseek_v4": {"compress_rates": rates, "index_n_heads": 2},
+        "qwen4_moe": {"indexer_n_heads": 2, "layer_types": ["indexed_attention"] * 4, "num_hidden_layers": 4},
+        "minimax_m3_vl": {"layer_types": ["indexed_attention"] * 4, "num_hidden_layers": 4, "index_block_size": 16},
+        "kolibri1_1": {},
+        "llama": {"index_topk": tiny.TOP_K, "num_attention_heads": 2},
+    }
+    model = tiny.make_model(family, **overrides.get(family, {"index_n_heads": 2}))
     patch(model, "FSSS")
     peaks = []
     for length in (64, 4000, 40_000):

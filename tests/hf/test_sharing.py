@@ -13,7 +13,7 @@ import tiny
 from indexcache import patch
 
 
-@pytest.fixture(params=tiny.MAIN_FAMILIES)
+@pytest.fixture(params=[*tiny.MAIN_FAMILIES, "minimax_m3_vl"])
 def family(request):
     return request.param
 
@@ -109,7 +109,7 @@ def test_packed_sequences(model, oracle, family):
     ids, edges = tiny.make_tokens(1, 50), torch.tensor([0, 22, 25, 50], dtype=torch.int32)
     positions = torch.cat([torch.arange(length) for length in edges.diff()])[None]
     packing = {"position_ids": positions, "cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "use_cache": False}
-    if family == "deepseek_v4":
+    if family in ("deepseek_v4", "minimax_m3_vl"):
         with pytest.raises(ValueError, match="packed"):
             model(ids, **packing)
         return

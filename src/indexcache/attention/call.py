@@ -11,9 +11,10 @@ from indexcache.attention.plan import LayerPlan
 class KeyValues(NamedTuple):
     """The rows that a layer's indices name, and how they are attended to."""
 
-    keys: Tensor | ops.PagedCache  # [B,S,D]
+    keys: Tensor | ops.PagedCache  # [B,S,D], or [B,S,G,D] in groups
     scale: float
-    v_dim: int | None = None  # the values are this many first columns of the keys
+    values: Tensor | None = None  # [B,S,G,V], where they are apart from the keys
+    v_dim: int | None = None  # or else they are this many first columns of the keys
     sink: Tensor | None = None
     # Where a sliding window shares the softmax with compressed keys: the first columns of the indices, which no
     # indexer chose, and the first rows, which no indexer key stands for.
@@ -26,7 +27,7 @@ class AttentionCall(NamedTuple):
     span: slice  # which of the pass's tokens these queries are
     q: Tensor  # [B,T,H,D]
     kv: KeyValues
-    indices: Tensor  # [B,T,K]
+    indices: Tensor  # [B,T,K], or [B,T,G,K] with a list for each group
 
     def run(self) -> tuple[Tensor, Tensor]:
         """`out` and `lse`."""
@@ -35,5 +36,5 @@ class AttentionCall(NamedTuple):
             keys = ops.PagedCache(keys.pages, keys.block_table, keys.format, keys.requests[..., self.span])
         backend = self.plan.options.backend
         return ops.sparse_attention(
-            self.q, keys, self.indices, scale=kv.scale, v_dim=kv.v_dim, sink=kv.sink, backend=backend
+            self.q, keys, self.indices, scale=kv.scale, v=kv.values, v_dim=kv.v_dim, sink=kv.sink, backend=backend
         )

@@ -23,6 +23,7 @@ class Tokens:
     q_resid: Tensor | None = None  # [B,T,R]: the low-rank query
     position_ids: Tensor | None = None  # [...,T]
     query_scale: Tensor | None = None  # [B,T,1,1]
+    query: Tensor | None = None  # [B,T,H,D], where it has been made already
 
     def __getitem__(self, span: slice) -> "Tokens":
         if span.stop - span.start == self.hidden.shape[1]:
@@ -37,6 +38,7 @@ class Tokens:
             q_resid=part(self.q_resid),
             position_ids=None if self.position_ids is None else self.position_ids[..., span],
             query_scale=part(self.query_scale),
+            query=part(self.query),
         )
 
 
@@ -49,6 +51,8 @@ def token_spans(batch: int, length: int, elements_per_token: int, first: int = 0
 def by_chunks(like: Tensor, elements_per_token: int, compute: Callable[[slice], Tensor]) -> Tensor:
     """`compute(span)` [B,span,...] over all the tokens of `like` [B,T,...], joined along their axis."""
     batch, length = like.shape[:2]
+    if length == 1:  # spares a decode step the arithmetic
+        return compute(slice(0, 1))
     first_span, *later_spans = token_spans(batch, length, elements_per_token)
     first = compute(first_span)
     if not later_spans:

@@ -17,6 +17,7 @@ from indexcache.attention.positions import Positions
 class IndexerQuery(NamedTuple):
     q: Tensor  # [B,T,H,D]
     weights: Tensor  # [B,T,H]
+    bias: Tensor | None = None  # [B,T,H]
 
 
 @dataclass(kw_only=True)
@@ -25,7 +26,7 @@ class Indexing:
 
     plan: LayerPlan
     positions: Positions
-    keys: Tensor  # [B,S,D], in the order of their positions
+    keys: Tensor  # [B,S,D] or [B,S,G,D], in the order of their positions
     queries: Callable[[slice], IndexerQuery]  # for a run of tokens; called only where there is a choice to make
     heads: int
     top_k: int  # counts keys
@@ -34,6 +35,12 @@ class Indexing:
     def __post_init__(self) -> None:
         self.starts = self.positions.starts // self.tokens_per_key  # [B,T], in keys
         self.ends = self.positions.ends // self.tokens_per_key
+        self.lists = 1  # that each query has
+
+    @property
+    def elements_per_token(self) -> int:
+        """In the largest temporary of `select`."""
+        return self.heads * self.keys.shape[-1]
 
     @torch.no_grad()
     def run(self) -> Tensor:
@@ -45,7 +52,7 @@ class Indexing:
         unscored = max(0, min(length, max_unscored_context - self.positions.max_past))
         if unscored:
             selected[:, :unscored] = consecutive(self.starts[:, :unscored], self.ends[:, :unscored], self.top_k)
-        for span in token_spans(batch, length, self.heads * self.keys.shape[-1], first=unscored):
+        for span in token_spans(batch, length, self.elements_per_token, first=unscored):
             selected[:, span] = self.select(span)
         return selected
 
@@ -82,6 +89,16 @@ class Indexing:
             return self.positions.to_slots(tokens)
 
         return by_chunks(selected, self.top_k * size, expand)
+
+    # What distillation needs besides.
+
+    def keys_of(self, selected: Tensor, span: slice) -> Tensor:
+        """The columns [B,T,lists,n] of `keys` that a run of tokens has selected, and -1."""
+        return selected[:, span, None]
+
+    def scores_from(self, dots: Tensor, weights: Tensor) -> Tensor:
+        """The scores [B,T,lists,n], from the heads' dot products [B,T,H,n] with some keys."""
+        return (dots.relu() * weights[..., None]).sum(2, keepdim=True)
 
 
 def consecutive(starts: Tensor, ends: Tensor, count: int) -> Tensor:

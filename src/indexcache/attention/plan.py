@@ -10,6 +10,10 @@ class Options:
 
     backend: str | None = None
     int8: bool = False
+    top_k: int | None = None  # in place of the model's own
+    # For a dense model: how many of those are always the first tokens, and how many the latest.
+    sink_tokens: int = 0
+    local_tokens: int = 0
 
 
 @dataclass(frozen=True)

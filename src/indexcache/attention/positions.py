@@ -8,14 +8,24 @@ for the end. Negative entries in front stand for unused capacity. In a row of pa
 a new one starts.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 
+class _Arrangement(NamedTuple):
+    is_packed: bool  # some row holds several sequences
+    is_contiguous: bool  # each row's valid tokens are one sequence, with no padding between them
+    is_unpadded: bool  # every token's position is its slot
+
+
 class Positions:
-    """For the last `length` tokens of `counts` [B,W] or [W], which are the queries of one forward pass."""
+    """For the last `length` tokens of `counts` [B,W], [W] or [B,1,1,W], which are the queries of one forward pass."""
 
     def __init__(self, counts: Tensor, length: int) -> None:
+        if isinstance(counts, Tensor) and counts.dim() == 4:
+            counts = counts.flatten(0, 2)
         if not isinstance(counts, Tensor) or counts.dim() > 2 or counts.dtype not in (torch.int32, torch.int64):
             raise ValueError("attention_mask must be the token counts that transformers' create_compression_mask makes")
         self.counts = torch.atleast_2d(counts).contiguous()
@@ -29,9 +39,12 @@ class Positions:
         # [B,T]: a query sees the positions from `starts` and before `ends`. A padding query sees none.
         self.starts = (edges[:, 1:] - 1).where(steps > 1, 0).cummax(1).values
         self.ends = edges[:, 1:].where(self.valid, 0)
+        self._known_arrangement: _Arrangement | None = None
 
     def to_slots(self, positions: Tensor) -> Tensor:
         """The slots of int32 `positions` [B,T,...], written over them. -1 stays -1."""
+        if self._known_arrangement is not None and self._known_arrangement.is_unpadded:
+            return positions
         width = self.counts.shape[1]
         if positions[0].numel() <= width:
             return positions.copy_(self._search(positions.flatten(1)).view_as(positions))
@@ -40,6 +53,49 @@ class Positions:
         for row, table in zip(positions, tables, strict=True):
             row.copy_(table.index_select(0, (row + 1).flatten()).view_as(row))
         return positions
+
+    def first_slots(self) -> Tensor:
+        """int32 [B,1]: that of each row's first valid token."""
+        return self._search(self.counts.new_zeros((len(self.counts), 1)))
+
+    def query_slots(self) -> Tensor:
+        """[B,T]."""
+        return self.counts[:, :1] + torch.arange(self.max_past, self.max_past + self.length, device=self.counts.device)
+
+    def valid_slots(self, slots: int) -> Tensor:
+        """bool [B,slots]: False for padding and for unused capacity."""
+        steps = self.counts.diff()
+        entries = torch.arange(slots, device=steps.device) - self.counts[:, :1]
+        return (steps.gather(1, entries.clamp_max(steps.shape[1] - 1)) > 0) & (entries < steps.shape[1])
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        """A cache's `rows` [B,S,...] in the order of their positions: a copy, unless they are so already."""
+        if self.is_unpadded():
+            return rows
+        every = torch.arange(self.counts.shape[1] - 1, device=rows.device).repeat(len(rows), 1)
+        slots = self._search(every).clamp_max(rows.shape[1] - 1)
+        return rows[torch.arange(len(rows), device=rows.device)[:, None], slots]
+
+    # The first call of one of these waits for the device, so only layers that select among their own keys ask.
+
+    def is_packed(self) -> bool:
+        return self._arrangement().is_packed
+
+    def is_contiguous(self) -> bool:
+        return self._arrangement().is_contiguous
+
+    def is_unpadded(self) -> bool:
+        return self._arrangement().is_unpadded
+
+    def _arrangement(self) -> _Arrangement:
+        if self._known_arrangement is None:
+            steps = self.counts.clamp_min(0).diff()
+            is_packed = (steps > 1).any()
+            runs = (steps.diff(prepend=torch.zeros_like(steps[:, :1])) > 0).sum(1)
+            used_slots = self.counts[:, 0] + steps.shape[1]
+            facts = is_packed, ~is_packed & (runs <= 1).all(), ~is_packed & (self.counts[:, -1] == used_slots).all()
+            self._known_arrangement = _Arrangement(*torch.stack(facts).tolist())
+        return self._known_arrangement
 
     def _search(self, positions: Tensor) -> Tensor:
         entries = torch.searchsorted(self.counts, positions.to(self.counts.dtype), right=True, out_int32=True)

@@ -43,6 +43,17 @@ def rotate_part(x: Tensor, rope: Rope | None, width: int, *, interleaved: bool, 
     return torch.cat([rotate(x[..., :width], rope, interleaved=interleaved), x[..., width:]], -1)
 
 
+def rotate_first(x: Tensor, rope: Rope | None) -> Tensor:
+    """RoPE as Llama has it: on as many first columns of `x` [B,T,H,D] as there are angles, paired across halves."""
+    if rope is None:
+        return x
+    width = rope.cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate_first(x[..., :width], rope), x[..., width:]], -1)
+    first, second = x.chunk(2, -1)
+    return x * rope.cos.unsqueeze(-2) + torch.cat([-second, first], -1) * rope.sin.unsqueeze(-2)
+
+
 def rotate_last_pairs(x: Tensor, rope: Rope) -> Tensor:
     """Rotates neighbouring pairs in the last columns of `x` [B,T,H,D], in fp32, and leaves each in its place."""
     nope = x.shape[-1] - rope.cos.shape[-1]

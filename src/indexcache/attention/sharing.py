@@ -17,6 +17,7 @@ class ForwardPass:
         """A backward pass may recompute any layer, and needs `keep_all`. Otherwise only the latest indices are kept."""
         self.hook = hook or Hook()
         self.indices: dict[int, Tensor] = {}  # by Full layer
+        self.pools: dict[int, Tensor | None] = {}  # candidates, by the layer that chose them for later indexers too
         self._keep_all = keep_all
         self._latest_positions: tuple[Tensor, Positions] | None = None
 
@@ -32,6 +33,18 @@ class ForwardPass:
                 "call the whole model, or carry them with indexcache.run_layers"
             )
         return self.indices[plan.source]
+
+    def store_pool(self, plan: LayerPlan, pool: Tensor | None) -> None:
+        if not self._keep_all:
+            self.pools.clear()
+        self.pools[plan.layer] = pool
+
+    def lookup_pool(self, plan: LayerPlan) -> Tensor | None:
+        """The latest before this layer."""
+        earlier = [layer for layer in self.pools if layer < plan.layer]
+        if not earlier:
+            raise ValueError(f"layer {plan.layer} selects from an earlier layer's pool, so they must run together")
+        return self.pools[max(earlier)]
 
     def positions(self, mask: Tensor, length: int) -> Positions:
         """Worked out once for all the layers that are given the same counts."""

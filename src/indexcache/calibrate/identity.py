@@ -13,7 +13,8 @@ Identity = dict[str, Any]
 
 def identify(model: CalibrationModel, samples: Iterable[Tensor], trained: Collection[str] = ()) -> Identity:
     """The weights that are named in `trained` are left out, for the caller to account for."""
-    return {
+    kept = {"kept tokens": [model.options.sink_tokens, model.options.local_tokens]} if model.family.is_dense else {}
+    return kept | {
         "model_type": model.config.model_type,
         "k": model.top_k,
         "int8": model.options.int8,

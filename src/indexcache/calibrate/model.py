@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from indexcache.attention.plan import Options
 from indexcache.backends.tiles import spans
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
 from indexcache.hf.linear import in_dtype_of
+from indexcache.hf.options import checked_options
 from indexcache.hf.patch import config_pattern
 from indexcache.pattern import Pattern
 
@@ -22,8 +22,8 @@ _MAX_LOGITS = 1 << 23  # held at a time
 
 
 class CalibrationModel:
-    def __init__(self, model: Any) -> None:
-        """The model may be patched or not. Its patch gives the options, such as the back end."""
+    def __init__(self, model: Any, top_k: int | None = None) -> None:
+        """The model may be patched or not. Its patch gives the options, such as the back end, but for a given k."""
         require_transformers()
         self.model, self.layout = model, find_layout(model)
         if not self.layout.indexed:
@@ -31,12 +31,16 @@ class CalibrationModel:
         self.config, self.family = self.layout.config, self.layout.family
         self.indexed_layers, self.depth = self.layout.layers.indexed, self.config.num_hidden_layers
         patched = existing_installation(self.layout)
-        self.options = Options() if patched is None else patched.options
         self._own_pattern = None if patched is None else patched.pattern
+        self.options = self._own_options = (
+            checked_options(self.layout, top_k=top_k) if patched is None else patched.options
+        )
+        if top_k is not None and top_k != self.options.top_k:
+            self.options = checked_options(self.layout, self.options.backend, self.options.int8, top_k)
 
     @property
     def top_k(self) -> int:
-        return self.layout.top_k
+        return self.layout.top_k(self.options)
 
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
@@ -49,7 +53,7 @@ class CalibrationModel:
             for module, mode in modes.items():
                 module.training = mode
             if self._own_pattern is not None:
-                self.set_pattern(self._own_pattern)
+                install(self.model, self.layout, self._own_pattern, self._own_options)
             elif installation := existing_installation(self.layout):
                 installation.remove()
 
@@ -59,15 +63,15 @@ class CalibrationModel:
             pattern = self._own_pattern or config_pattern(self.layout)
         return install(self.model, self.layout, Pattern(pattern), self.options)
 
-    def summed_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
-        """The next-token losses of `tokens` [B,T] in parts, so that a long sample's logits are never all held."""
+    def token_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
+        """The losses of `tokens[:, 1:]`, flattened and in parts, so that a long sample's logits are never all held."""
         head = self.model.get_output_embeddings()
         if head is None:
             raise ValueError("model has no language-model head; load it with AutoModelForCausalLM")
         hidden, targets = hidden[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
         for rows in spans(len(targets), max(16, _MAX_LOGITS // self.config.vocab_size)):
             logits = self.family.logits(self.config, head(in_dtype_of(head, hidden[rows])).float())
-            yield functional.cross_entropy(logits, targets[rows].to(logits.device), reduction="sum")
+            yield functional.cross_entropy(logits, targets[rows].to(logits.device), reduction="none")
 
     def checked_batches(self, batches: Iterable[Tensor], limit: int | None = None) -> list[Tensor]:
         """The first `limit` batches, on the device of the model's input."""

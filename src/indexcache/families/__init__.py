@@ -5,11 +5,16 @@ from indexcache.families.base import ConfigKeys, Family
 from indexcache.families.deepseek_v4 import DeepseekV4
 from indexcache.families.deepseek_v32 import DeepseekV32
 from indexcache.families.deepseek_v41 import DeepseekV41
+from indexcache.families.dense import Dense
 from indexcache.families.dots3_note import Dots3Note
 from indexcache.families.glm5_next import Glm5Next
 from indexcache.families.glm_moe_dsa import GlmMoeDsa
 from indexcache.families.hy_v4 import HYV4
+from indexcache.families.hy_v4_vl import HYV4VL
+from indexcache.families.kolibri1_1 import Kolibri11
+from indexcache.families.minimax_m3_vl import MiniMaxM3VL
 from indexcache.families.mistral_large4 import MistralLarge4
+from indexcache.families.qwen4 import Qwen4
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
@@ -23,6 +28,22 @@ FAMILIES: dict[str, Family] = {
         MistralLarge4(),
         Glm5Next(),
         Dots3Note(),
+        HYV4VL(),
+        Qwen4("qwen4", "Qwen4TextAttention"),
+        Qwen4("qwen4_exp", "Qwen4ExpTextAttention"),
+        Qwen4("qwen4_moe", "Qwen4MoeTextAttention"),
+        Kolibri11(),
+        MiniMaxM3VL(),
+        Dense("llama", "LlamaAttention"),
+        Dense("mistral", "MistralAttention"),
+        Dense("ministral", "MinistralAttention"),
+        Dense("mixtral", "MixtralAttention"),
+        Dense("qwen2", "Qwen2Attention"),
+        Dense("qwen2_moe", "Qwen2MoeAttention"),
+        Dense("qwen3", "Qwen3Attention"),
+        Dense("qwen3_moe", "Qwen3MoeAttention"),
+        Dense("smollm3", "SmolLM3Attention"),
+        Dense("gemma", "GemmaAttention"),
     )
 }
 
@@ -48,7 +69,13 @@ def refusal(model_type: str) -> str | None:
     if family is not None and family.adapter is not None:
         return None
     supported = ", ".join(name for name, known in FAMILIES.items() if known.adapter is not None)
+    return f"{model_type} is not supported; the supported models are {supported}"
+
+
+def dense_needs(model_type: str, option: str) -> str:
+    """Why a dense model is not patched without `option`, which gives k."""
     return (
-        f"{model_type} is not supported; the supported models are {supported}, "
-        "and `indexcache convert` makes one from a Llama-style model"
+        f"{model_type} is a dense model, so it needs {option}: how many keys each query attends to, such as 256. "
+        "Up to that many tokens the result is stock's, and beyond them an approximation. "
+        "To study latent DSA instead, `indexcache convert` makes such a model from a Llama-style one"
     )

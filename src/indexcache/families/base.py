@@ -17,6 +17,7 @@ class Family:
     model_type = ""  # also the name of its package in transformers
     attention_class = ""
     adapter: str | None = None  # which of hf/layers runs its attention; None if `patch` cannot
+    is_dense = False  # whether it was trained with no indexer, so that selecting only approximates it
 
     # How configs state its pattern.
 
@@ -43,9 +44,20 @@ class Family:
     def top_k(self, indexer: IndexerModule) -> int:
         return indexer.index_topk
 
-    def keys_selected(self, config: Config, top_k: int) -> int:
-        """How many of the indexer's keys a query selects. A key may stand for several tokens."""
-        return top_k // config.index_group_size
+    def config_top_k(self, config: Config) -> int | None:
+        return getattr(config, self.top_k_key, None)
+
+    def top_k_keys(self, config: Config, top_k: int) -> dict[str, int]:
+        """The config keys that state another k."""
+        return {self.top_k_key: top_k}
+
+    def top_k_step(self, config: Config) -> int:
+        """How much of k one selected key takes, since it may stand for several tokens."""
+        return config.index_group_size
+
+    def selection_width(self, config: Config, top_k: int) -> int:
+        """The indices that a trace holds for each token."""
+        return top_k // self.top_k_step(config)
 
     def dense_length(self, config: Config, top_k: int) -> int:
         """The longest sequence in which every query selects every key."""

@@ -27,8 +27,8 @@ class DeepseekV4(Family):
             return layers_where(keys, "compress_ratios", 4, depth)
         return list(range(depth))
 
-    def keys_selected(self, config: Config, top_k: int) -> int:
-        return top_k
+    def top_k_step(self, config: Config) -> int:
+        return 1
 
     def dense_length(self, config: Config, top_k: int) -> int:
         return top_k * config.compress_rates[INDEXED]

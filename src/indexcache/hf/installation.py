@@ -17,6 +17,7 @@ from indexcache.hf.layers.base import PASS, refuse_output_attentions
 from indexcache.hf.layout import Layout, find_layout
 from indexcache.hf.linear import replace_linears
 from indexcache.hf.masks import MaskInputs
+from indexcache.hf.options import LOCAL_KEY, SINK_KEY
 from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern import config as config_keys
@@ -65,7 +66,7 @@ class Installation:
         return threading.get_ident() in self._hook_factories
 
     def apply(
-        self, model: nn.Module, layout: Layout, pattern: Pattern, options: Options, plans: dict[Any, LayerPlan]
+        self, model: Any, layout: Layout, pattern: Pattern, options: Options, plans: dict[Any, LayerPlan]
     ) -> None:
         self.layout, self.options, self.plans = layout, options, plans
         self.pattern = placed(pattern, layout.layers) if layout.indexed else pattern
@@ -75,7 +76,8 @@ class Installation:
                 self._overrides.forward(module, forward, plan)
 
         roots: list[Any] = layout.standalone if layout.decoder is None else [layout.decoder.layers]
-        for root in roots:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        for root in roots if head is None else [*roots, head]:
             replace_linears(root, options.backend, self._overrides)
         if layout.decoder is None:
             return
@@ -119,7 +121,13 @@ class Installation:
 
     def stated_config(self) -> dict[str, Any]:
         """The config keys under which a saved model is patched as this one is."""
-        return self.pattern.to_config()
+        family, options = self.layout.family, self.options
+        keys = self.pattern.to_config()
+        if options.top_k is not None:
+            keys |= family.top_k_keys(self.layout.config, options.top_k)
+        if family.is_dense:
+            keys |= {SINK_KEY: options.sink_tokens, LOCAL_KEY: options.local_tokens}
+        return keys
 
     def _run_decoder(self, decoder: Decoder, stock: Callable[..., Any], **kwargs: Any) -> Any:
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]

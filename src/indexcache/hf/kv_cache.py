@@ -16,6 +16,19 @@ from indexcache.protocols import Cache
 _BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
 
 
+def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """`cache.update` for the new tokens' keys and values [B,G,T,D]."""
+    stored = growable_layer(cache, layer)
+    if not _can_append(stored, keys):
+        return cache.update(keys, values, layer, kwargs=kwargs)
+    past = stored.keys.shape[2]
+    length = past + keys.shape[2]
+    stored.keys, stored.values = _lengthened(stored.keys, length), _lengthened(stored.values, length)
+    stored.keys[:, :, past:] = keys
+    stored.values[:, :, past:] = values
+    return stored.keys, stored.values
+
+
 def append_latent(
     cache: Cache, layer: int, latent: Tensor, rope: Tensor, kwargs: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
@@ -79,7 +92,11 @@ def growable_layer(cache: Cache, layer: int) -> Any:
     cache_class: type = type(cache)
     if cache_class is not cache_utils.DynamicCache or cache.offloading or layer >= len(cache.layers):
         return None
-    kinds = cache_utils.DynamicCompressedLayer, cache_utils.DynamicSlidingWindowCompressedLayer
+    kinds = (
+        cache_utils.DynamicLayer,
+        cache_utils.DynamicCompressedLayer,
+        cache_utils.DynamicSlidingWindowCompressedLayer,
+    )
     return cache.layers[layer] if type(cache.layers[layer]) in kinds else None
 
 

@@ -46,9 +46,9 @@ class Layout:
         every = tuple(range(self.config.num_hidden_layers))
         return Layers(indexed, every if self.family.letter_for_every_layer else indexed)
 
-    @property
-    def top_k(self) -> int:
-        """The model's own."""
+    def top_k(self, options: Options) -> int:
+        if options.top_k is not None:
+            return options.top_k
         indexers = (self.family.indexer(attention) for attention in self.indexed)
         return self.family.top_k(next(indexer for indexer in indexers if indexer is not None))
 
@@ -62,6 +62,8 @@ class Layout:
 
         for attention in self.standalone:
             layer, selects = attention.layer_idx, self.family.uses_indexer(attention)
+            if self.family.is_dense and self.decoder is None:
+                raise ValueError("a dense model's layers cannot be patched on their own; patch the whole model")
             if not selects or self.family.indexer(attention) is not None:
                 plans[attention] = LayerPlan(layer, layer if selects else None, options)
             elif self.decoder is None:  # beside a decoder, it is a layer that the config has cut off
@@ -82,7 +84,7 @@ class Layout:
 
         def fault(attention: AttentionModule) -> str | None:
             if (indexer := self.family.indexer(attention)) is None:
-                return _NO_WEIGHTS
+                return None if self.family.is_dense else _NO_WEIGHTS
             return None if provenance.was_loaded(attention, indexer) else _RANDOM_WEIGHTS
 
         return {attention.layer_idx: fault(attention) for attention in self.indexed}
@@ -93,6 +95,8 @@ def find_layout(model: object) -> Layout:
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
     modules: list[Any] = list(model.modules())
     found = {module: family for module in modules if (family := _family_of(module))}
+    # Beside a DSA model, a dense one is a draft model or an encoder.
+    found = {module: family for module, family in found.items() if not family.is_dense} or found
     if not found:
         model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
         raise ValueError(
@@ -106,7 +110,8 @@ def find_layout(model: object) -> Layout:
     decoder, stack = next(iter(stacks.items()), (None, []))
     first, family = next(iter(found.items()))
     if family.needs_indexer and not any(map(family.uses_indexer, found)):
-        raise ValueError(f"this {first.config.model_type} model has no layer with a DSA indexer")
+        lacks = "that sees the whole context, since all slide" if family.is_dense else "with a DSA indexer"
+        raise ValueError(f"this {first.config.model_type} model has no layer {lacks}")
     source = next((name for module in modules if (name := vars(module).get("name_or_path"))), "")
     standalone = [module for module in found if module not in stack]
     return Layout(family, first.config, decoder, stack, standalone, source)

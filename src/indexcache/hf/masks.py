@@ -54,6 +54,9 @@ class MaskInputs:
 
     def packed_sequences(self) -> Tensor | None:
         """Each token's sequence number [B,T]. As in transformers, a break in the positions starts a new one."""
+        if self.cu_seq_lens is not None:
+            tokens = torch.arange(self.like.shape[1], device=self.like.device)
+            return torch.searchsorted(self.cu_seq_lens[1:].to(tokens), tokens, right=True, out_int32=True)[None]
         if self.position_ids is None or self.padding is not None or self.cache is not None:
             return None
         return functional.pad((self.position_ids.diff() != 1).cumsum(-1, dtype=torch.int32), (1, 0))

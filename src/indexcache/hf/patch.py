@@ -6,23 +6,34 @@ import torch
 from torch import nn
 
 from indexcache import backends
-from indexcache.attention.plan import Options
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Patch, install
 from indexcache.hf.layout import Layout, find_layout
-from indexcache.ops import arguments
+from indexcache.hf.options import checked_options
 from indexcache.pattern import Pattern
 from indexcache.pattern import config as config_keys
 
 
 def patch(
-    model: nn.Module, pattern: Pattern | str | None = None, backend: str | None = None, *, int8: bool = False
+    model: nn.Module,
+    pattern: Pattern | str | None = None,
+    backend: str | None = None,
+    *,
+    int8: bool = False,
+    top_k: int | None = None,
+    sink_tokens: int | None = None,
+    local_tokens: int | None = None,
 ) -> Patch:
     """Makes this one model run truly sparse attention, sharing indices between layers as `pattern` says.
 
     The default pattern is the config's. `int8` makes the indexers score in the exact int8 mode. Patching again
     replaces all the options. The weights, the state dict and the config are not changed, and a model that is
     refused is left as it was. On a CPU, the large linear layers also get a faster kernel for decoding.
+
+    `top_k` is how many keys a query attends to. For a DSA model it overrides the config's. A dense model needs it, and
+    then selects with its own queries and keys: the result is stock's up to `top_k` tokens, and **an approximation**
+    beyond. Among those keys are always the first `sink_tokens` and the latest `local_tokens`; by default 4 and 64,
+    but at most an eighth and a quarter of `top_k`.
 
     Returns a handle, whose `pattern` is the pattern in force and whose `remove()` restores the model.
 
@@ -34,7 +45,7 @@ def patch(
     """
     require_transformers()
     layout = find_layout(model)
-    options = Options(arguments.backend(backend), arguments.flag("int8", int8))
+    options = checked_options(layout, backend, int8, top_k, sink_tokens, local_tokens)
     if backend is not None:
         device = next((layout.stack or layout.standalone)[0].parameters()).device
         backends.choose(backend, torch.device("cpu") if device.type == "meta" else device)

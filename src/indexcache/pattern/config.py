@@ -70,7 +70,8 @@ def read_config(config: Any) -> dict[str, Any]:
 
 def require_indexer(keys: ConfigKeys) -> None:
     """Raises for the config of a model that has no indexer, and states no pattern."""
-    if not families.by_config(keys).model_type and not any(str(key).startswith("index") for key in keys):
+    family = families.by_config(keys)
+    if (family.is_dense or not family.model_type) and not any(str(key).startswith("index") for key in keys):
         raise ValueError(f"this {keys['model_type']!r} config has no index_topk, so the model has no DSA indexer")
 
 

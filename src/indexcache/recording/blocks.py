@@ -98,13 +98,14 @@ def _description(installation: Installation) -> dict[str, Any]:
     """What must be the same for indices to mean the same. The weights are free to change."""
     layout, config = installation.layout, installation.layout.config
     plans = [installation.plans[attention] for attention in layout.indexed]
+    top_k = layout.top_k(installation.options)
     return {
         "model_type": config.model_type,
         "layers": config.num_hidden_layers,
         "vocab_size": config.vocab_size,
         "hidden_size": installation.decoder.embed_tokens.weight.shape[-1],
-        "index_topk": layout.top_k,
-        "keys_selected": layout.family.keys_selected(config, layout.top_k),
+        "index_topk": top_k,
+        "keys_selected": layout.family.selection_width(config, top_k),
         "pattern": "".join("F" if plan.is_full else "S" for plan in plans),
         "full_layers": [plan.layer for plan in plans if plan.is_full],
     }

@@ -24,6 +24,7 @@ from indexcache.calibrate.ranks import Ranks
 from indexcache.checkpoint.export import save_shared
 from indexcache.checkpoint.fingerprint import fingerprint
 from indexcache.hf.installation import Installation
+from indexcache.hf.layout import Layout, find_layout
 from indexcache.hf.stages import run_stage
 from indexcache.ops import arguments
 from indexcache.pattern import Pattern
@@ -76,6 +77,7 @@ def distill(
     >>> result.pattern, len(result.losses)
     (Pattern('FSSF'), 3)
     """
+    require_trainable(find_layout(model))
     calibrated, ranks = CalibrationModel(model), Ranks.current(distributed)
     steps = arguments.integer("steps", steps, least=1)
     if not 0 <= arguments.real("warmup", warmup) <= 1:
@@ -122,6 +124,15 @@ def distill(
                 progress.set_postfix_str(f"{'dense' if dense else 'sparse'} KL {optimizer.losses[-1]:.3f}", False)
                 progress.update(step + 1 - progress.n)
         return Distillation(installation.pattern, optimizer.losses, calibrated.model)
+
+
+def require_trainable(layout: Layout) -> None:
+    indexers = filter(None, map(layout.family.indexer, layout.indexed))
+    if layout.indexed and not any(True for indexer in indexers for _ in indexer.parameters()):
+        raise ValueError(
+            f"{layout.config.model_type} selects with its own queries and keys, so it has no indexer weights to train; "
+            "search finds its best pattern"
+        )
 
 
 class _Trainer:
@@ -192,8 +203,8 @@ class _Trainer:
         if with_model:
             with torch.enable_grad():
                 leaf = hidden.detach().requires_grad_()
-                for loss in self._model.summed_losses(leaf, tokens):
-                    (loss / tokens[:, 1:].numel()).backward(retain_graph=True)
+                for token_losses in self._model.token_losses(leaf, tokens):
+                    (token_losses.sum() / tokens[:, 1:].numel()).backward(retain_graph=True)
             hidden.backward(leaf.grad)
         return statistics.fmean(losses)
 

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from indexcache.calibrate import identity as identities
 from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.search.evaluator import PatternEvaluator
+from indexcache.checkpoint.fingerprint import digest_of
 from indexcache.ops import arguments
 from indexcache.pattern import Pattern
 from indexcache.progress import bar
@@ -33,6 +35,8 @@ def search(
     save: str | os.PathLike[str] | None = None,
     memory: int = DEFAULT_MEMORY,
     distributed: bool = True,
+    top_k: int | None = None,
+    answers: Iterable[Tensor] | None = None,
 ) -> SearchResult:
     """Makes one layer Shared at a time, each time the one that adds the least loss on `batches` of [B,T] token ids.
 
@@ -41,6 +45,9 @@ def search(
     keeps those layers Full. `save` names a JSON file that is written as the search goes, and resumed if it exists.
     `memory` bounds the bytes of saved activations. The model is left as it was.
 
+    `top_k` is as in `patch`; the default is the patch's, or else the config's. `answers` has a bool [B,T] mask for each
+    batch, of tokens that can only be predicted by retrieving them from far back. A tenth of their mean loss is added.
+
     If torch.distributed is initialised, every rank makes this call with the same arguments, and they share the work.
 
     >>> import indexcache
@@ -48,8 +55,9 @@ def search(
     >>> str(result.pattern).count("F")
     2
     """
-    calibrated, ranks = CalibrationModel(model), Ranks.current(distributed)
+    calibrated, ranks = CalibrationModel(model, top_k), Ranks.current(distributed)
     samples = calibrated.checked_batches(batches)
+    answer_masks = None if answers is None else _checked_answers(answers, samples)
     start = calibrated.layout.fullest_pattern()
     pinned = _pinned(calibrated, start, stages)
     count = _count(keep, len(start), len(pinned))
@@ -57,15 +65,17 @@ def search(
         raise ValueError(f"memory must be a number of bytes, not {memory!r}")
 
     layers = calibrated.layout.layers
-    options = {
+    options: dict[str, object] = {
         "layers": {"indexed": list(layers.indexed), "lettered": list(layers.lettered)},
         "start": str(start),
         "pinned": pinned,
         "exact": arguments.flag("exact", exact),
     }
+    if answer_masks is not None:
+        options["answers"] = digest_of(answer_masks)
     result = _resumed(save, SearchResult(count, identities.identify(calibrated, samples) | options), calibrated)
     ranks.require_same("model, batches, options and saved search", (result.identity, count, result.path, result.costs))
-    evaluator = PatternEvaluator(calibrated, samples, ranks, memory)
+    evaluator = PatternEvaluator(calibrated, samples, ranks, memory, answer_masks)
     earlier_passes, started = result.layer_passes, time.perf_counter() - result.seconds
 
     with calibrated.eval_mode(), bar(None, "Searching", "layer", max(0, str(start).count("F") - count)) as progress:
@@ -124,6 +134,17 @@ def _resumed(save: str | os.PathLike[str] | None, fresh: SearchResult, model: Ca
     if result.keep != fresh.keep:
         result.keep, result.held_out = fresh.keep, None
     return result
+
+
+def _checked_answers(answers: Iterable[Tensor], samples: list[Tensor]) -> list[Tensor]:
+    masks = list(answers)
+    for mask in masks:
+        arguments.tensors(answers=mask)
+    if [(mask.dtype, mask.shape) for mask in masks] != [(torch.bool, tokens.shape) for tokens in samples]:
+        raise ValueError("answers must hold a bool mask of the shape of each batch")
+    if not any(mask[:, 1:].any() for mask in masks):
+        raise ValueError("answers marks no token that is predicted")
+    return masks
 
 
 def _count(keep: float | Fraction, layers: int, pinned: int) -> int:

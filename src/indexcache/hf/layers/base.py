@@ -53,8 +53,8 @@ class Adapter(abc.ABC):
         """Whether the decoder works out missing position_ids from these masks, rather than from its cache."""
         return False
 
-    def keys_selected(self, config: Config, indexer: IndexerModule, plan: LayerPlan) -> int:
-        return self.family.keys_selected(config, self.family.top_k(indexer))
+    def top_k(self, indexer: IndexerModule, plan: LayerPlan) -> int:
+        return plan.options.top_k or self.family.top_k(indexer)
 
 
 def start_attention(attention: AttentionModule, kwargs: Mapping[str, Any]) -> ForwardPass:
@@ -92,7 +92,7 @@ def layer_indices(
         index_cache.drop(cache, plan.layer)
         previous = kwargs.get("prev_topk_indices")
         indices = current.lookup(plan) if previous is None else previous
-    if indices.dim() != 3 or indices.shape[:2] != hidden.shape[:2]:
+    if indices.dim() not in (3, 4) or indices.shape[:2] != hidden.shape[:2]:
         batch, length = hidden.shape[:2]
         raise ValueError(f"layer {plan.layer} needs indices of shape [{batch}, {length}, k], not {list(indices.shape)}")
     if plan.is_full:

@@ -163,7 +163,7 @@ class DeepseekV4Adapter(Adapter):
             keys=keys,
             queries=queries,
             heads=indexer.num_heads,
-            top_k=self.family.top_k(indexer),
+            top_k=self.top_k(indexer, plan),
             tokens_per_key=indexer.compress_rate,
         )
         return current.hook.select(indexing)

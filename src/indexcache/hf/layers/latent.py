@@ -132,7 +132,7 @@ class LatentAdapter(Adapter):
             keys=keys,
             queries=queries,
             heads=indexer.n_heads,
-            top_k=self.keys_selected(indexer.config, indexer, plan),
+            top_k=self.top_k(indexer, plan) // tokens_per_key,
             tokens_per_key=tokens_per_key,
         )
         return indexing.slots(current.hook.select(indexing), with_tail=self.selects_tail(indexer))

@@ -1,0 +1,82 @@
+"""Selection of whole blocks of cache slots, by each block's best plain dot product, with one list for each head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from indexcache import ops
+from indexcache.attention.chunks import by_chunks
+from indexcache.attention.indexing import Indexing
+
+
+@dataclass(kw_only=True)
+class BlockIndexing(Indexing):
+    """`keys` are in the order of their slots, and `top_k` counts blocks.
+
+    A selection is [B,T,H*top_k], and names each block by its last slot, counted from the row's first valid token.
+    It therefore means the same tokens under other padding, although the blocks' edges move with that.
+    """
+
+    block_size: int
+    local_blocks: int  # the latest ones, which are always selected
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lists = self.heads
+        self._first_slots = self.positions.first_slots()
+        self._query_slots = self.positions.query_slots()
+        self._is_valid = None if self.positions.is_unpadded() else self.positions.valid_slots(self.keys.shape[1])
+        self.ends = (self._query_slots - self._first_slots + self.block_size).where(self.positions.valid, 0)
+
+    @torch.no_grad()
+    def run(self) -> Tensor:
+        return by_chunks(self.ends, self.heads * self.keys.shape[1], self.select)
+
+    @torch.no_grad()
+    def select(self, span: slice) -> Tensor:
+        size, query_slots = self.block_size, self._query_slots[:, span, None, None]
+        scores = self._token_scores(span)
+        by_block = functional.pad(scores, (0, -scores.shape[-1] % size), value=-torch.inf).unflatten(-1, (-1, size))
+        block_scores = by_block.amax(-1)
+        is_local = torch.arange(block_scores.shape[-1], device=scores.device) > query_slots // size - self.local_blocks
+        block_scores.masked_fill_(is_local & block_scores.isfinite(), torch.finfo(torch.float32).max)
+
+        blocks = ops.topk(block_scores.flatten(1, 2), self.top_k, backend=self.plan.options.backend)
+        last_slots = (blocks + 1) * size - 1 - self._first_slots[..., None]
+        return last_slots.where(blocks >= 0, -1).view(*scores.shape[:2], -1)
+
+    def blocks(self, selected: Tensor) -> Tensor:
+        """The numbers [B,T,H,top_k] of the selected blocks."""
+        numbers = (selected + self._first_slots[..., None]) // self.block_size
+        return numbers.where(selected >= 0, -1).unflatten(-1, (self.heads, -1))
+
+    def slots(self, selected: Tensor, *, with_tail: bool = False) -> Tensor:
+        """[B,T,H,top_k*block_size]: the slots of the selected blocks' tokens that each query sees, and -1."""
+        return by_chunks(selected, selected.shape[-1] * self.block_size, lambda span: self.keys_of(selected, span))
+
+    def keys_of(self, selected: Tensor, span: slice) -> Tensor:
+        last = selected[:, span].unflatten(-1, (self.heads, -1))[..., None]
+        back = torch.arange(1 - self.block_size, 1, dtype=torch.int32, device=last.device)
+        slots = (last + self._first_slots[..., None, None, None] + back).where(last >= 0, -1).flatten(-2)
+        is_seen = (slots >= 0) & (slots <= self._query_slots[:, span, None, None])
+        if self._is_valid is not None:
+            is_seen &= self._is_valid.gather(1, slots.where(is_seen, 0).flatten(1).long()).view_as(slots)
+        return slots.where(is_seen, -1)
+
+    def scores_from(self, dots: Tensor, weights: Tensor) -> Tensor:
+        return dots * weights[..., None]
+
+    def _token_scores(self, span: slice) -> Tensor:
+        """[B,T,H,S], with -inf for the keys that a query does not see."""
+        q, options = self.queries(span).q, self.plan.options
+        keys = self.keys[:, : self.positions.max_past + span.stop]
+        # relu(x) - relu(-x) is x exactly, so the ops give plain dot products, with bits that no chunking changes.
+        pairs = torch.stack([q, -q], -2).flatten(1, 2)
+        signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])
+        ends = (self._query_slots[:, span] + 1).where(self.positions.valid[:, span], 0).repeat_interleave(self.heads, 1)
+        scores = ops.index_scores(pairs, keys, signs, ends=ends, int8=options.int8, backend=options.backend)
+        if self._is_valid is not None:
+            scores.masked_fill_(~self._is_valid[:, None, : keys.shape[1]], -torch.inf)
+        return scores.unflatten(1, q.shape[1:3])

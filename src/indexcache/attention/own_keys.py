@@ -1,0 +1,89 @@
+"""Selection for layers whose own queries and keys are the indexer. The first and the latest tokens are always kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from indexcache import ops
+from indexcache.attention.indexing import Indexing, consecutive
+from indexcache.attention.positions import Positions
+
+
+@dataclass(kw_only=True)
+class OwnKeysIndexing(Indexing):
+    """`top_k` includes the kept tokens."""
+
+    sink_tokens: int
+    local_tokens: int
+    first_slots: Tensor | None = None  # [B,1]: where each row's keys start, if not at 0
+    candidates: Callable[[slice], Tensor] | None = None  # for a run of tokens, the only keys [B,T,C] to score
+    candidates_width: int = 0
+
+    @property
+    def elements_per_token(self) -> int:
+        return max(super().elements_per_token, self.candidates_width)
+
+    @torch.no_grad()
+    def select(self, span: slice) -> Tensor:
+        starts, ends = self.starts[:, span], self.ends[:, span]
+        scored_starts = starts + self.sink_tokens
+        scored_ends = (ends - self.local_tokens).maximum(scored_starts)
+        best = self._best(span, scored_starts, scored_ends)
+        selected = torch.cat(
+            [consecutive(starts, ends, self.sink_tokens), best, consecutive(scored_ends, ends, self.local_tokens)], -1
+        )
+        if self.candidates is None:
+            return selected
+        # A query that sees few enough keys takes them all, candidates or not.
+        return selected.where((ends - starts > self.top_k)[..., None], consecutive(starts, ends, self.top_k))
+
+    def _best(self, span: slice, starts: Tensor, ends: Tensor) -> Tensor:
+        query, options, shift = self.queries(span), self.plan.options, self.first_slots
+        best = ops.select(
+            query.q,
+            self.keys,
+            query.weights,
+            self.top_k - self.sink_tokens - self.local_tokens,
+            bias=query.bias,
+            candidates=None if self.candidates is None else self.candidates(span),
+            starts=starts if shift is None else starts + shift,
+            ends=ends if shift is None else ends + shift,
+            int8=options.int8,
+            backend=options.backend,
+        )
+        return best if shift is None else (best - shift[..., None]).clamp_min_(-1)
+
+
+def centring_bias(q: Tensor, mean_keys: Tensor) -> Tensor:
+    """[B,T,H]: minus each head's mean logit, from `q` [B,T,H,D] and the mean [B,T,G,D] of the keys that it sees.
+
+    Softmax ignores that mean, so training leaves it anywhere. Far below 0, ReLU would make every key tie.
+    """
+    by_group = q.float().unflatten(2, (mean_keys.shape[2], -1))
+    return -(by_group * mean_keys[:, :, :, None]).sum(-1).flatten(2)
+
+
+def running_means(new_keys: Tensor, past_sum: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:
+    """The fp32 mean [B,T,G,D] of the keys that each new token sees, and the sum [B,G,D] of all keys so far.
+
+    `past_sum` is that of the valid keys before `new_keys` [B,T,G,D].
+    """
+    valid_keys = new_keys if positions.is_unpadded() else new_keys.where(positions.valid[..., None, None], 0)
+    sums = valid_keys.cumsum(1, dtype=sum_dtype(new_keys))
+    if past_sum is not None:
+        sums += past_sum[:, None]
+    total = sums[:, -1].clone()
+    if positions.is_packed():
+        tokens = torch.arange(positions.length, device=sums.device)
+        before_sequence = tokens - (positions.ends - positions.starts)
+        rows = torch.arange(len(sums), device=sums.device)[:, None]
+        sums -= sums[rows, before_sequence].where((before_sequence >= 0)[..., None, None], 0)
+    seen = (positions.ends - positions.starts).clamp_min(1)
+    return sums.div_(seen[..., None, None]).float(), total
+
+
+def sum_dtype(keys: Tensor) -> torch.dtype:
+    """In float64, a mean rounds to the same fp32 however the tokens were split into calls. MPS has none."""
+    return torch.float32 if keys.is_mps else torch.float64

@@ -1,0 +1,42 @@
+"""Kolibri 1.1: an indexer with no weights, sliding layers, and layers that read another's keys and values."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from indexcache.families.base import ConfigKeys
+from indexcache.families.grouped import GroupedFamily
+
+if TYPE_CHECKING:
+    from indexcache.protocols import Config, GroupedModule, IndexerModule
+
+
+class Kolibri11(GroupedFamily):
+    model_type = "kolibri1_1"
+    attention_class = "Kolibri1_1Attention"
+    adapter = "kolibri1_1"
+    returns_indices = True
+    takes_packed = False
+    note = "One letter for each indexed layer. Only indexcache.patch shares in this model."
+
+    def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
+        return super().indexed_layers(keys, depth) if "layer_types" in keys else list(range(4, depth, 5))
+
+    def top_k(self, indexer: IndexerModule) -> int:
+        return indexer.topk
+
+    def top_k_step(self, config: Config) -> int:
+        return 1
+
+    def dense_length(self, config: Config, top_k: int) -> int:
+        """The first and the last tokens come on top of k."""
+        return top_k + config.index_num_sink_tokens + config.index_num_local_tokens
+
+    def selection_width(self, config: Config, top_k: int) -> int:
+        return self.dense_length(config, top_k)
+
+    def kv_source(self, config: Config, layer: int) -> int:
+        return config.kv_source_layers[layer]
+
+    def uses_rope(self, attention: GroupedModule) -> bool:
+        return attention.is_sliding

@@ -1,0 +1,45 @@
+"""Checking the options of `patch` against a model, and filling in their defaults."""
+
+from indexcache import families
+from indexcache.attention.plan import Options
+from indexcache.hf.layout import Layout
+from indexcache.ops import arguments
+
+# Where the config of a dense model that was saved while patched states them.
+SINK_KEY = "index_num_sink_tokens"
+LOCAL_KEY = "index_num_local_tokens"
+
+_SINK_TOKENS, _LOCAL_TOKENS = 4, 64
+
+
+def checked_options(
+    layout: Layout,
+    backend: str | None = None,
+    int8: bool = False,
+    top_k: int | None = None,
+    sink_tokens: int | None = None,
+    local_tokens: int | None = None,
+) -> Options:
+    config, family = layout.config, layout.family
+    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    if top_k is None and family.is_dense:
+        top_k = family.config_top_k(config)
+        if top_k is None:
+            raise ValueError(families.dense_needs(config.model_type, "top_k"))
+        sink_tokens = getattr(config, SINK_KEY, None) if sink_tokens is None else sink_tokens
+        local_tokens = getattr(config, LOCAL_KEY, None) if local_tokens is None else local_tokens
+    if top_k is not None:
+        top_k, step = arguments.integer("top_k", top_k, least=1), family.top_k_step(config)
+        if top_k % step:
+            raise ValueError(f"top_k must be a multiple of {step}, since this model selects so many tokens together")
+
+    if top_k is None or not family.is_dense:
+        if sink_tokens is not None or local_tokens is not None:
+            raise ValueError("sink_tokens and local_tokens are for dense models; this one has an indexer")
+        return Options(backend, int8, top_k)
+    sink = min(_SINK_TOKENS, top_k // 8) if sink_tokens is None else sink_tokens
+    local = min(_LOCAL_TOKENS, top_k // 4) if local_tokens is None else local_tokens
+    sink, local = arguments.integer("sink_tokens", sink, least=0), arguments.integer("local_tokens", local, least=0)
+    if sink + local >= top_k:
+        raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
+    return Options(backend, int8, top_k, sink, local)
