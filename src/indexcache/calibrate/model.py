@@ -42,6 +42,24 @@ class CalibrationModel:
     def top_k(self) -> int:
         return self.layout.top_k(self.options)
 
+    @property
+    def dense_length(self) -> int:
+        return self.family.dense_length(self.config, self.top_k)
+
+    @property
+    def baseline_name(self) -> str:
+        """That of the model which a pattern stands in for."""
+        return "unpatched" if self.family.is_dense else "all-Full"
+
+    def set_baseline(self) -> None:
+        if not self.family.is_dense:
+            self.set_pattern(self.layout.fullest_pattern())
+        elif installation := existing_installation(self.layout):
+            installation.remove()
+
+    def is_baseline(self, pattern: str) -> bool:
+        return not self.family.is_dense and self.layout.layers.short(pattern) == str(self.layout.fullest_pattern())
+
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
         """Afterwards the model's modes and its patch, or lack of one, are as before."""
@@ -88,10 +106,9 @@ class CalibrationModel:
             raise TypeError(f"{name} must be an integer tensor of token ids")
         if tokens.dim() != 2 or not len(tokens):
             raise ValueError(f"{name} must be [B,T] with B at least 1, not {list(tokens.shape)}")
-        dense_length = self.family.dense_length(self.config, self.top_k)
-        if tokens.shape[1] <= dense_length:
+        if tokens.shape[1] <= self.dense_length:
             raise ValueError(
-                f"{name} has {tokens.shape[1]} tokens, but up to {dense_length} every key is selected "
+                f"{name} has {tokens.shape[1]} tokens, but up to {self.dense_length} every key is selected "
                 f"(k={self.top_k}) and all patterns are the same; use longer samples"
             )
         if tokens.min() < 0 or tokens.max() >= self.config.vocab_size:

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from indexcache import families
 from indexcache.calibrate import data
+from indexcache.cli import model as models
 from indexcache.cli import options
-from indexcache.pattern.config import read_config
 from indexcache.sample import sample_text
 
 
@@ -42,7 +41,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--held-out-text", metavar="FILE", nargs="+", help="(default: the last fifth of the text)")
     parser.add_argument("--held-out", metavar="N", type=count, default=6, help="samples for the final figures")
     parser.add_argument("--tokens", metavar="N", type=options.at_least(2), help="in a sample (default: 8 times k)")
-    parser.add_argument("--top-k", metavar="K", type=count, help="use this k in place of the config's")
     parser.add_argument(
         "--max-memory", metavar="SIZE", type=size, help="for the weights on each device; the rest is offloaded to disk"
     )
@@ -58,14 +56,12 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
     import torch
 
     with _ranks(arguments) as rank, tempfile.TemporaryDirectory(prefix="indexcache-offload-") as folder:
-        config, tokenizer = options.load_description(arguments)
-        keys = config.get_text_config()
-        keys.index_topk = arguments.top_k or keys.index_topk
-        dense = families.by_config(read_config(config)).dense_length(keys, keys.index_topk)
-        length = arguments.tokens or min(8 * dense, keys.max_position_embeddings)
-        if length <= dense:
+        described = models.describe(arguments)
+        tokenizer, length = described.tokenizer, arguments.tokens or described.default_context
+        if length <= described.dense_length:
             raise ValueError(
-                f"--tokens must be over {dense}: with k={keys.index_topk}, shorter samples select every key"
+                f"--tokens must be over {described.dense_length}: "
+                f"with k={described.top_k}, shorter samples select every key"
             )
 
         content = sample_text() if documents is None else data.joined(documents, tokenizer)
@@ -82,10 +78,15 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
             devices = range(torch.cuda.device_count() if options.chosen_device(arguments).type == "cuda" else 0)
             limits = dict.fromkeys([*devices, "cpu"], arguments.max_memory)
             placement = {"device_map": "auto", "max_memory": limits, "offload_folder": folder}
-        model, report = options.load_patched(arguments, config, **placement)
+        model, report = models.load_patched(arguments, described, **placement)
         parts = data.spread(runs, samples), data.spread(unseen, arguments.held_out)
         seen, held_out = ([torch.tensor([run]) for run in part] for part in parts)
-        yield Job(model, tokenizer, seen, held_out, report, rank == 0)
+        yield Job(model, tokenizer, seen, held_out, report | _text_names(arguments), rank == 0)
+
+
+def _text_names(arguments: argparse.Namespace) -> dict[str, str]:
+    name = arguments.dataset or ", ".join(arguments.text or ["Python's built-in help"])
+    return {"text": name, "held_out_text": ", ".join(arguments.held_out_text or [f"a later part of {name}"])}
 
 
 @contextlib.contextmanager

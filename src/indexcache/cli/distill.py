@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from indexcache.cli import calibration, options, text
+from indexcache.cli import model as models
 from indexcache.files import require_new_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    models.configure(parser)
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to create")
     parser.add_argument("--steps", metavar="N", type=options.at_least(1), default=150, help="(default: %(default)s)")
     parser.add_argument(
@@ -34,12 +35,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if out in checkpoint.resolve().parents:
         raise ValueError("--checkpoint must lie outside OUT, which appears only when it is complete")
     with calibration.job(arguments, arguments.steps * int(os.environ.get("WORLD_SIZE", 1))) as job:
-        from indexcache.calibrate.distill.trainer import distill
+        from indexcache.calibrate.distill.trainer import distill, require_trainable
         from indexcache.calibrate.model import CalibrationModel
         from indexcache.calibrate.search.held_out import sample_losses
         from indexcache.checkpoint.export import save_shared
 
         model, pattern = CalibrationModel(job.model), job.report["pattern"]
+        require_trainable(model.layout)
 
         def held_out_loss(letters: str) -> float:
             return statistics.fmean(sample_losses(model, letters, model.checked_batches(job.held_out)))

@@ -1,10 +1,12 @@
-"""Measure a DSA model's loss and perplexity on a text file, under a sharing pattern."""
+"""Measure a model's loss on a text file, and how well it retrieves from it, under a sharing pattern."""
 
 import argparse
 import math
 import warnings
 from typing import Any
 
+from indexcache.calibrate import verdict
+from indexcache.cli import model as models
 from indexcache.cli import options, text
 from indexcache.files import read_text
 
@@ -12,12 +14,16 @@ _CHARACTERS_PER_TOKEN = 64  # far above any tokenizer's average; bounds how much
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    length = options.at_least(2)
+    models.configure(parser)
     parser.add_argument("--text", metavar="FILE", required=True, help="a Unicode text file of up to 256 MiB")
+    parser.add_argument("--context", metavar="N", type=length, help="tokens in a window (default: 8 times k)")
+    parser.add_argument("--max-tokens", metavar="N", type=length, help="take the loss on no more than this many")
+    options.add_questions(parser, default=16)
     parser.add_argument(
-        "--context", metavar="N", type=options.at_least(2), help="tokens in a window (default: 8 times the model's k)"
+        "--lengths", metavar="N", type=length, nargs="+", help="of that test (default: a window, and half of one)"
     )
-    parser.add_argument("--max-tokens", metavar="N", type=options.at_least(2), help="stop after this many tokens")
+    parser.add_argument("--seed", metavar="N", type=options.at_least(0), default=0, help="of its codes (default: 0)")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -25,19 +31,37 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not content.strip():
         raise ValueError(f"{arguments.text} has no text")
 
+    from indexcache.calibrate.comparison import compare_retrieval, default_lengths
     from indexcache.calibrate.evaluate import evaluate, windows
+    from indexcache.calibrate.model import CalibrationModel
 
-    config, tokenizer = options.load_description(arguments)
-    model, report = options.load_patched(arguments, config)
+    described = models.describe(arguments)
+    patched, report = models.load_patched(arguments, described)
     if arguments.max_tokens:
         content = content[: arguments.max_tokens * _CHARACTERS_PER_TOKEN]
-    context = arguments.context or min(8 * report["top_k"], model.config.get_text_config().max_position_embeddings)
-    runs = windows(tokenizer(content, verbose=False).input_ids[: arguments.max_tokens], context)
-    if (longest := runs[0].shape[1]) <= report["top_k"]:
+    tokens = described.tokenizer(content, verbose=False).input_ids
+    runs = windows(tokens[: arguments.max_tokens], arguments.context or described.default_context)
+    longest = runs[0].shape[1]
+    if longest <= described.dense_length:
         warnings.warn(f"{longest} tokens fit in k={report['top_k']}, so every pattern gives this loss", stacklevel=1)
-    result = evaluate(model, runs)
+    result = baseline = evaluate(patched, runs)
     if not math.isfinite(result.perplexity):
         raise ValueError(f"the loss is {result.loss}; the model's weights or activations are not finite")
+
+    model = CalibrationModel(patched)
+    if not model.is_baseline(report["pattern"]):
+        with model.eval_mode():
+            model.set_baseline()
+            baseline = evaluate(patched, runs, f"Evaluating, {model.baseline_name}")
+    retrieval = compare_retrieval(
+        model,
+        {"patched": report["pattern"]},
+        tokens,
+        described.tokenizer,
+        lengths=sorted(set(arguments.lengths or default_lengths(model, longest))),
+        questions=arguments.questions,
+        seed=arguments.seed,
+    )
     return {
         **report,
         "context": longest,
@@ -45,15 +69,23 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "loss": result.loss,
         "perplexity": result.perplexity,
         "seconds": result.seconds,
+        "baseline": {"name": model.baseline_name, "loss": baseline.loss, "seconds": baseline.seconds},
+        "retrieval": retrieval,
     }
 
 
 def render(report: dict[str, Any]) -> str:
+    baseline, retrieval = report["baseline"], report["retrieval"]
     rows = [
         ["pattern", f"{report['pattern']} ({text.kept(report['pattern'])}, k={report['top_k']})"],
         ["tokens", f"{report['tokens']:,} predicted, in windows of up to {report['context']:,}"],
-        ["loss", f"{report['loss']:.4f} nats a token"],
+        ["loss", f"{report['loss']:.4f} nats a token ({baseline['name']}: {baseline['loss']:.4f})"],
         ["perplexity", f"{report['perplexity']:.3f}"],
         ["time", f"{text.duration(report['seconds'])} ({report['backend']} back end, {report['dtype']})"],
     ]
-    return text.table(rows, left=2)
+    paragraphs = [text.table(rows, left=2)]
+    if retrieval is not None:
+        paragraphs += [text.table(verdict.retrieval_rows(retrieval)), verdict.on_retrieval(retrieval, "patched")]
+    if report["approximate"]:
+        paragraphs.append(verdict.approximation(report["top_k"]))
+    return "\n\n".join(paragraphs)

@@ -1,18 +1,30 @@
-"""Continue a prompt with a DSA model."""
+"""Continue a prompt, printing the text as it comes."""
 
 import argparse
 import math
 import sys
 import time
-from typing import Any
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
+from indexcache.calibrate import verdict
+from indexcache.cli import model as models
 from indexcache.cli import options, text
 from indexcache.files import decode_text, read_text
 from indexcache.progress import bar
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from indexcache.protocols import Tokenizer
+
+_PROMPT_CONTEXT = 8  # tokens that are decoded again with the new ones
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    models.configure(parser)
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", default="Once upon a time", help='(default: "%(default)s")')
     prompt.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file, or - for standard input")
@@ -35,43 +47,85 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    config, tokenizer = options.load_description(arguments)
-    model, report = options.load_patched(arguments, config)
-    inputs = _encode(tokenizer, prompt, arguments.chat).to(model.device)
+    described = models.describe(arguments)
+    tokenizer = described.tokenizer
+    input_ids = _encode(tokenizer, prompt, arguments.chat).input_ids
+    model, report = models.load_patched(arguments, described)
+    length = input_ids.shape[1]
+    if report["approximate"] and length + arguments.max_new_tokens > described.top_k:
+        warnings.warn(verdict.approximation(described.top_k), stacklevel=1)
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
     sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
-    started = time.perf_counter()
-    with (
-        bar(None, "Generating", "token", arguments.max_new_tokens) as progress,
-        model.register_forward_hook(lambda *_: progress.update() and None),
-    ):
+
+    with bar(None, "Generating", "token", arguments.max_new_tokens) if arguments.json else nullcontext() as progress:
+
+        def show(piece: str) -> None:
+            if progress is None:
+                print(text.printable(piece), end="", flush=True)
+            else:
+                progress.update()
+
+        if not (arguments.chat or arguments.json):
+            show(prompt)
+        streamer, started = _Streamer(tokenizer, show), time.perf_counter()
         output = model.generate(
-            input_ids=inputs.input_ids,
-            attention_mask=torch.ones_like(inputs.input_ids),
+            input_ids=input_ids.to(model.device),
+            attention_mask=torch.ones_like(input_ids, device=model.device),
             max_new_tokens=arguments.max_new_tokens,
             do_sample=bool(sampling),
+            num_beams=1,
+            streamer=streamer,
             **sampling,
         )
-    seconds, length = time.perf_counter() - started, inputs.input_ids.shape[1]
-    # Decoding the new tokens alone would lose the space before them with some tokenizers.
-    before, after = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (output[0, :length], output[0]))
     return {
         **report,
         "prompt": prompt,
         "chat": arguments.chat,
-        "text": after[len(before) :],
+        "text": streamer.text,
         "prompt_tokens": length,
         "new_tokens": output.shape[1] - length,
-        "seconds": seconds,
+        "seconds": time.perf_counter() - started,
     }
 
 
 def render(report: dict[str, Any]) -> str:
-    return text.printable(report["text"] if report["chat"] else report["prompt"] + report["text"])
+    """`run` has printed the text as it came, but for the end of its line."""
+    return ""
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:
+class _Streamer:
+    """What transformers calls with the prompt, then with each new token, and then at the end."""
+
+    def __init__(self, tokenizer: "Tokenizer", show: Callable[[str], None]) -> None:
+        self._tokenizer, self._show = tokenizer, show
+        self._tokens: list[int] = []
+        self._prompt_characters: int | None = None
+        self.text = ""  # what has been shown
+
+    def put(self, tokens: "Tensor") -> None:
+        if self._prompt_characters is None:
+            # Decoding the new tokens alone would lose the space before them with some tokenizers.
+            self._tokens = tokens.flatten().tolist()[-_PROMPT_CONTEXT:]
+            self._prompt_characters = len(self._decoded())
+            return
+        self._tokens += tokens.flatten().tolist()
+        self._extend(self._decoded().rstrip("\ufffd"))  # the rest of that character may be in the next token
+
+    def end(self) -> None:
+        self._extend(self._decoded())
+
+    def _extend(self, decoded: str) -> None:
+        piece = decoded[self._prompt_characters :][len(self.text) :]
+        self.text += piece
+        self._show(piece)
+
+    def _decoded(self) -> str:
+        # Cleaning up would take back spaces that have been shown.
+        return self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool) -> Any:
     if not chat:
         return tokenizer(prompt, return_tensors="pt", verbose=False)
     if not tokenizer.chat_template:

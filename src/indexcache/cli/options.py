@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from indexcache import families
 from indexcache.pattern import Pattern
-from indexcache.pattern.config import Layers, read_config
+from indexcache.pattern.config import Layers
 from indexcache.search_result import SearchResult, is_search_file
 
 if TYPE_CHECKING:
@@ -34,12 +33,29 @@ def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pa
     """The pattern that the options give for a config, if they give one."""
     layers = Layers.of(keys)
     if arguments.pattern is not None:
-        is_file = arguments.pattern.lower().endswith(".json") or is_search_file(Path(arguments.pattern))
-        pattern = SearchResult.load(arguments.pattern).pattern if is_file else Pattern(arguments.pattern)
+        search = chosen_search(arguments)
+        pattern = Pattern(arguments.pattern) if search is None else search.pattern
         return Pattern(layers.long(str(pattern)))
     if arguments.freq is not None:
         return Pattern.uniform(len(layers.lettered), arguments.freq, keys.get("index_skip_topk_offset", 2))
     return None
+
+
+def chosen_search(arguments: argparse.Namespace) -> SearchResult | None:
+    """The search that --pattern names, if it names one."""
+    given = arguments.pattern
+    is_file = given is not None and (given.lower().endswith(".json") or is_search_file(Path(given)))
+    return SearchResult.load(given) if is_file else None
+
+
+def add_questions(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--questions",
+        metavar="N",
+        type=at_least(0),
+        default=default,
+        help="of the retrieval test, at each length; 0 leaves it out (default: %(default)s)",
+    )
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str = "auto") -> None:
@@ -76,54 +92,6 @@ def chosen_device(arguments: argparse.Namespace) -> "torch.device":
     if device.type not in ("cpu", accelerator and accelerator.type):
         raise ValueError(f"device {device} is not available to this torch")
     return device
-
-
-def add_model(parser: argparse.ArgumentParser, with_pattern: bool = True) -> None:
-    """Without a pattern, every layer that has indexer weights is Full."""
-    parser.add_argument("model", metavar="MODEL", help="a DSA model: a folder, or a name on the Hugging Face Hub")
-    parser.set_defaults(pattern=None, freq=None, fullest=not with_pattern)
-    if with_pattern:
-        add_pattern(parser)
-    add_dtype(parser)
-    parser.add_argument("--int8", action="store_true", help="score in the exact int8 mode")
-    add_device(parser)
-    add_backend(parser)
-
-
-def load_description(arguments: argparse.Namespace) -> tuple[Any, Any]:
-    """The model's config and tokenizer. Bad options fail here, before the weights load."""
-    from indexcache import backends
-    from indexcache.checkpoint import load
-
-    backends.choose(arguments.backend, chosen_device(arguments))
-    quiet_transformers()
-    config = load.load_config(arguments.model)
-    if reason := families.refusal(config.model_type):
-        raise ValueError(reason)
-    chosen_pattern(arguments, read_config(config))
-    return config, load.load_tokenizer(arguments.model, config)
-
-
-def load_patched(arguments: argparse.Namespace, config: Any, **placement: Any) -> tuple[Any, dict[str, Any]]:
-    """The patched model, and a report of how it runs."""
-    from indexcache import backends
-    from indexcache.checkpoint import load
-    from indexcache.hf.layout import find_layout
-    from indexcache.hf.patch import patch
-
-    device = chosen_device(arguments)
-    dtype, pattern = chosen_dtype(arguments, device.type), chosen_pattern(arguments, read_config(config))
-    model = load.load_model(arguments.model, dtype, config, **placement)
-    pattern = find_layout(model).fullest_pattern() if arguments.fullest else pattern
-    handle = patch(model if placement else model.to(device), pattern, arguments.backend, int8=arguments.int8)
-    return model, {
-        "model": arguments.model,
-        "pattern": str(handle.pattern),
-        "top_k": config.get_text_config().index_topk,
-        "dtype": dtype_name(dtype),
-        "int8": arguments.int8,
-        "backend": arguments.backend or backends.automatic(device),
-    }
 
 
 def dtype_name(dtype: "torch.dtype") -> str:

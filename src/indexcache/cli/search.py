@@ -5,11 +5,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from indexcache.calibrate import verdict
 from indexcache.cli import calibration, info, options, pattern, text
+from indexcache.cli import model as models
+from indexcache.search_result import SearchResult, is_search_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, with_pattern=False)
+    models.configure(parser, with_pattern=False)
     parser.add_argument(
         "--keep",
         metavar="SHARE",
@@ -26,7 +29,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="pipeline stages, or their first layers, to keep F",
     )
     parser.add_argument("--samples", metavar="N", type=options.at_least(1), default=4, help="to search on (default: 4)")
+    parser.add_argument(
+        "--codes",
+        metavar="N",
+        type=options.at_least(0),
+        help="hidden in each of those, so that retrieval counts too; 0 searches on loss alone (default and limit: 16)",
+    )
     calibration.configure(parser)
+    options.add_questions(parser, default=32)
     parser.add_argument(
         "--memory", metavar="SIZE", type=calibration.size, default="2GiB", help="for saved activations (default: 2GiB)"
     )
@@ -49,8 +59,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         from indexcache.calibrate.search.held_out import assess
 
         chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
-        result = search(job.model, job.samples, arguments.keep, save=arguments.out, **chosen)
-        result.held_out = assess(CalibrationModel(job.model), result, job.held_out)
+        samples, answers = _with_codes(arguments, job)
+        result = search(job.model, samples, arguments.keep, save=arguments.out, answers=answers, **chosen)
+        model = CalibrationModel(job.model)
+        result.held_out = assess(model, result, job.held_out, job.tokenizer, arguments.questions)
     if not job.is_first_rank:
         return None
     result.save(arguments.out)
@@ -58,8 +70,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         **job.report,
         **result.to_json(),
         **pattern.engine_flags(result.pattern),
+        "engines_share": model.family.engines_share,
+        "verdict": verdict.on_search(result.held_out),
         "samples": len(job.samples),
-        "paper_passes": paper_passes(result, job.model.config.get_text_config().num_hidden_layers),
+        "paper_passes": paper_passes(result, model.depth),
         "machine": info.machine(info.run(), options.chosen_device(arguments).type),
         "out": str(arguments.out),
         "report": str(page),
@@ -69,22 +83,42 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def render(report: dict[str, Any]) -> str:
-    held = report["held_out"]
+    held, baseline = report["held_out"], report["held_out"]["baseline"]
     points = {"all": held["searched"][0], "uniform": held["uniform"][-1], "searched": held["searched"][-1]}
-    rows = [["", "pattern", "held-out loss"], *([name, x["pattern"], f"{x['loss']:.4f}"] for name, x in points.items())]
-    return "\n".join(
-        [
-            text.table(rows, left=2),
-            "",
-            f"{text.kept(report['pattern'])} run, {held['seconds']['all'] / held['seconds']['searched']:.2f}x "
-            f"as fast as all of them at {held['tokens']:,} tokens.",
-            f"The search took {text.duration(report['seconds'])}: {report['layer_passes']:,} layer passes on each of "
-            f"{report['samples']} samples, where the paper's takes {report['paper_passes']:,}.",
-            f"Wrote {report['out']} and {report['report']}.",
-            "",
-            *pattern.render_flags(report),
-        ]
-    )
+    rows = [["", "pattern", "held-out loss"]]
+    if report["approximate"]:
+        rows.append([baseline["name"], "", f"{baseline['loss']:.4f}"])
+    rows += [[name, point["pattern"], f"{point['loss']:.4f}"] for name, point in points.items()]
+    speed_up = held["seconds"].get("unpatched", held["seconds"]["all"]) / held["seconds"]["searched"]
+    facts = [
+        f"{text.kept(report['pattern'])} run, {speed_up:.2f}x as fast as the {baseline['name']} model at "
+        f"{held['tokens']:,} tokens.",
+        f"The search took {text.duration(report['seconds'])}: {report['layer_passes']:,} layer passes on each of "
+        f"{report['samples']} samples, where the paper's takes {report['paper_passes']:,}.",
+        f"Wrote {report['out']} and {report['report']}.",
+    ]
+    paragraphs = [
+        text.table(rows, left=2),
+        held["retrieval"] and text.table(verdict.retrieval_rows(held["retrieval"])),
+        "\n".join(report["verdict"]),
+        report["approximate"] and verdict.approximation(report["top_k"]),
+        "\n".join(facts),
+        report["engines_share"] and "\n".join(pattern.render_flags(report)),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _with_codes(arguments: argparse.Namespace, job: calibration.Job) -> tuple[list[Any], list[Any] | None]:
+    """The samples to search on, and the answers in them, if they have room for any."""
+    from indexcache.calibrate.retrieval import CODES_PER_SAMPLE, hide_codes
+
+    codes = arguments.codes
+    if codes is None:
+        began_without = is_search_file(arguments.out) and "answers" not in SearchResult.load(arguments.out).identity
+        codes = 0 if began_without else CODES_PER_SAMPLE
+    samples = [hide_codes(x[0].tolist(), job.tokenizer, codes, f"search {i}") for i, x in enumerate(job.samples)]
+    answers = [sample.answers for sample in samples] if any(sample.questions for sample in samples) else None
+    return [sample.tokens for sample in samples], answers
 
 
 def _share(value: str) -> Fraction:

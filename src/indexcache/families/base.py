@@ -25,6 +25,7 @@ class Family:
     default_freq = 1  # of index_topk_freq
     stock_shares = False  # whether transformers follows the pattern, and builds no indexer for a Shared layer
     vllm_shares = False  # whether vLLM follows it, by keys other than indexer_types
+    engines_share = True  # whether its users may have an engine that reads the pattern's keys
     note: str | None = None  # what `indexcache pattern` tells its users
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
@@ -59,9 +60,13 @@ class Family:
         """The indices that a trace holds for each token."""
         return top_k // self.top_k_step(config)
 
+    def top_k_tokens(self, config: Config, top_k: int) -> int:
+        """The tokens that the k selected keys stand for."""
+        return top_k
+
     def dense_length(self, config: Config, top_k: int) -> int:
         """The longest sequence in which every query selects every key."""
-        return top_k
+        return self.top_k_tokens(config, top_k)
 
     # How transformers builds it.
 

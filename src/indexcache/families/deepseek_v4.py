@@ -30,7 +30,7 @@ class DeepseekV4(Family):
     def top_k_step(self, config: Config) -> int:
         return 1
 
-    def dense_length(self, config: Config, top_k: int) -> int:
+    def top_k_tokens(self, config: Config, top_k: int) -> int:
         return top_k * config.compress_rates[INDEXED]
 
     def uses_indexer(self, attention: AttentionModule) -> bool:

@@ -16,7 +16,6 @@ _LAYER_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_posit
 class Dense(GroupedFamily):
     adapter = "dense"
     is_dense = True
-    note = "No engine shares in this model: the pattern is for indexcache.patch, with top_k."
 
     def __init__(self, model_type: str, attention_class: str) -> None:
         self.model_type, self.attention_class = model_type, attention_class

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 class GroupedFamily(Family):
-    letter_for_every_layer = False
+    letter_for_every_layer = engines_share = False
+    note = "One letter for each layer that selects. Only indexcache.patch shares in this model."
 
     def uses_indexer(self, attention: AttentionModule) -> bool:
         return attention.config.layer_types[attention.layer_idx] == "indexed_attention"

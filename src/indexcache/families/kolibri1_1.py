@@ -17,7 +17,6 @@ class Kolibri11(GroupedFamily):
     adapter = "kolibri1_1"
     returns_indices = True
     takes_packed = False
-    note = "One letter for each indexed layer. Only indexcache.patch shares in this model."
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         return super().indexed_layers(keys, depth) if "layer_types" in keys else list(range(4, depth, 5))

@@ -16,7 +16,6 @@ class MiniMaxM3VL(GroupedFamily):
     attention_class = "MiniMaxM3VLAttention"
     adapter = "minimax_m3_vl"
     takes_packed = False
-    note = "One letter for each indexed layer. Only indexcache.patch shares in this model."
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         if "layer_types" in keys:

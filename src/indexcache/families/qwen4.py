@@ -17,7 +17,6 @@ class Qwen4(GroupedFamily):
     adapter = "qwen4"
     top_k_key = "indexer_budget"
     final_modules = ("hyper_connection_mixer",)
-    note = "One letter for each indexed layer. Only indexcache.patch shares in this model."
 
     def __init__(self, model_type: str, attention_class: str) -> None:
         self.model_type, self.attention_class = model_type, attention_class

@@ -11,12 +11,14 @@ from torch import Tensor
 from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import Indexing
 from indexcache.attention.sharing import ForwardPass
+from indexcache.calibrate import intervals
+from indexcache.calibrate.comparison import compare_retrieval, default_lengths
 from indexcache.calibrate.data import spread
 from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
-from indexcache.calibrate.search.evaluator import PatternEvaluator
 from indexcache.hf.stages import run_stage
 from indexcache.progress import bar
+from indexcache.protocols import Decoder, Tokenizer
 from indexcache.search_result import SearchResult
 
 _POINTS = 4  # numbers of indexers at which the loss is measured, besides all of them
@@ -24,22 +26,34 @@ _OVERLAP_QUERIES = 64
 
 
 @torch.no_grad()
-def assess(model: CalibrationModel, result: SearchResult, batches: list[Tensor]) -> dict[str, Any]:
-    batches, start = model.checked_batches(batches), result.identity["start"]
+def assess(
+    model: CalibrationModel, result: SearchResult, batches: list[Tensor], tokenizer: Tokenizer, questions: int
+) -> dict[str, Any]:
+    """`questions` is the size of the retrieval test at each length."""
+    batches, start, length = model.checked_batches(batches), result.identity["start"], batches[0].shape[1]
     path = [str(pattern) for pattern, _ in result.path if str(pattern).count("F") >= result.keep]
     searched = [start, *spread(path[:0:-1], _POINTS)[::-1]]
     curves = {"searched": searched, "uniform": [uniform(start, pattern.count("F")) for pattern in searched]}
+    final = {name: patterns[-1] for name, patterns in curves.items()}
+
     with model.eval_mode():
         patterns = list(dict.fromkeys(curves["searched"] + curves["uniform"]))
         losses = {pattern: sample_losses(model, pattern, batches) for pattern in bar(patterns, "Held out", "pattern")}
-        report = {
-            "samples": len(batches),
-            "tokens": batches[0].shape[1],
-            "seconds": _seconds(model, {"all": start, "searched": path[-1]}, batches[0]),
-            "overlap": _overlap(model, start, batches[0]),
-        }
-    points = {name: [_point(pattern, losses[pattern], losses[start]) for pattern in curves[name]] for name in curves}
-    return {**report, **points}
+        baseline = sample_losses(model, None, batches) if model.family.is_dense else losses[start]
+        timed = {"all": start, "searched": final["searched"]} | ({"unpatched": None} if model.family.is_dense else {})
+        seconds, overlap = _seconds(model, timed, batches[0]), _overlap(model, start, batches[0])
+    text, lengths = torch.cat([tokens[0] for tokens in batches]).tolist(), default_lengths(model, length)
+    return {
+        "samples": len(batches),
+        "tokens": length,
+        "seconds": seconds,
+        "overlap": overlap,
+        **{name: [_point(pattern, losses[pattern], losses[start]) for pattern in curves[name]] for name in curves},
+        "baseline": {"name": model.baseline_name, "loss": statistics.fmean(baseline)},
+        "added_loss": intervals.of_losses(losses[final["searched"]], baseline),
+        "against_uniform": intervals.of_losses(losses[final["searched"]], losses[final["uniform"]]),
+        "retrieval": compare_retrieval(model, final, text, tokenizer, lengths=lengths, questions=questions),
+    }
 
 
 def uniform(start: str, count: int) -> str:
@@ -50,24 +64,36 @@ def uniform(start: str, count: int) -> str:
     return "".join("F" if place in chosen else "S" for place in range(len(start)))
 
 
-def sample_losses(model: CalibrationModel, pattern: str, batches: list[Tensor]) -> list[float]:
-    sums = PatternEvaluator(model, batches, Ranks.current(), memory=0).summed_losses(pattern, pattern)
-    return [total / tokens[:, 1:].numel() for total, tokens in zip(sums, batches, strict=True)]
+@torch.no_grad()
+def sample_losses(model: CalibrationModel, pattern: str | None, batches: list[Tensor]) -> list[float]:
+    """Each batch's mean loss under a pattern, or in the baseline model. The ranks share the work."""
+    decoder, ranks = _decoder(model, pattern), Ranks.current()
+    means = torch.zeros(len(batches), dtype=torch.float64)
+    for number in range(ranks.rank, len(batches), ranks.count):
+        hidden = decoder(input_ids=batches[number], use_cache=False)[0]
+        means[number] = torch.cat(list(model.token_losses(hidden, batches[number]))).cpu().double().mean()
+    return ranks.sum(means).tolist()
 
 
-def _point(pattern: str, losses: list[float], baseline: list[float]) -> dict[str, Any]:
-    """Samples differ far more than patterns do, so the error is that of the difference on each sample."""
-    added = [loss - base for loss, base in zip(losses, baseline, strict=True)]
-    error = statistics.stdev(added) / math.sqrt(len(added)) if len(added) > 1 else None
+def _decoder(model: CalibrationModel, pattern: str | None) -> Decoder:
+    if pattern is None:
+        model.set_baseline()
+    else:
+        model.set_pattern(pattern)
+    assert model.layout.decoder is not None
+    return model.layout.decoder
+
+
+def _point(pattern: str, losses: list[float], all_full: list[float]) -> dict[str, Any]:
+    error = intervals.standard_error(losses, all_full)
     return {"pattern": pattern, "loss": statistics.fmean(losses), "standard_error": error}
 
 
-def _seconds(model: CalibrationModel, patterns: dict[str, str], tokens: Tensor) -> dict[str, float]:
+def _seconds(model: CalibrationModel, patterns: dict[str, str | None], tokens: Tensor) -> dict[str, float]:
     """Of the decoder's forward pass, taken in turn."""
     times: dict[str, list[float]] = {name: [] for name in patterns}
     for name in [*patterns] * 3:
-        decoder = model.set_pattern(patterns[name]).decoder
-        started = time.perf_counter()
+        decoder, started = _decoder(model, patterns[name]), time.perf_counter()
         decoder(input_ids=tokens, use_cache=False)[0][0, 0].tolist()  # waits for the device
         times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}

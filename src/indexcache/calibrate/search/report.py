@@ -5,6 +5,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from indexcache.calibrate import verdict
 from indexcache.files import replaced_file
 
 _MARK = '<meta name="generator" content="indexcache">'
@@ -14,6 +15,8 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; m
 h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin-top: 2rem }
 .pattern { display: flex; flex-wrap: wrap; gap: 2px; font: 600 14px/1.9 ui-monospace, monospace }
 .pattern span { width: 1.9em; text-align: center; border-radius: 3px; background: #e6eaef }
+.pattern small { display: block; color: inherit; font: 400 11px/1.5 system-ui, sans-serif }
+.verdict { font-size: 1.1rem; border-left: 4px solid #1f5fa8; padding-left: 1rem }
 .pattern .F { background: #1f5fa8; color: #fff }
 .figures { display: flex; flex-wrap: wrap; gap: 1rem } figure { flex: 1 1 22rem; margin: 0 }
 figcaption, small { color: #505b69; font-size: .875rem } svg { width: 100%; height: auto }
@@ -32,40 +35,74 @@ def check_replaceable(path: Path) -> None:
 
 def write(path: Path, report: dict[str, Any]) -> None:
     """`report` is what `indexcache search --json` prints."""
-    held, pattern = report["held_out"], report["pattern"]
-    rows = [("All", held["searched"][0]), ("Searched", held["searched"][-1]), ("Uniform", held["uniform"][-1])]
-    table = "".join(
-        f"<tr><td>{name}<td>{point['pattern'].count('F')}<td>{point['loss']:.4f}<td><code>{point['pattern']}</code>"
-        for name, point in rows
-    )
-    cells = "".join(f'<span class="{x}" title="indexer layer {i}">{x}</span>' for i, x in enumerate(pattern))
-    seconds = held["seconds"]
+    title = f"IndexCache pattern for {escape(report['model'])}"
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">{_MARK}<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>IndexCache pattern for {escape(report["model"])}</title><style>{_STYLE}</style>
-<h1>IndexCache pattern for {escape(report["model"])}</h1>
-<div class="pattern">{cells}</div>
-<p>{pattern.count("F")} of {len(pattern)} indexers run. A forward pass over {held["tokens"]:,} tokens takes
-{seconds["searched"]:.3g} s in place of {seconds["all"]:.3g} s: a speed-up of
-<b>{seconds["all"] / seconds["searched"]:.2f}x</b>. Indexing is the one quadratic step, so the gain grows with the
-context.<br><small>{escape(report["machine"])}, {escape(report["dtype"])}, k={report["identity"]["k"]}</small>
-<h2>On held-out text</h2>
-<table><tr><th><th>Indexers<th>Loss<th>Pattern{table}</table><br>
-<div class="figures">
-<figure>{_svg(loss_figure(held))}<figcaption>Nats a token, on {held["samples"]} samples that the search did not see.
-A bar is one standard error of the difference from all indexers.</figcaption></figure>
-<figure>{_svg(overlap_figure(held))}<figcaption>The share of one layer's selected keys that another selects too, with
-all indexers running.</figcaption></figure>
-</div>
-<h2>Use it</h2>
-<p>Python</p><pre>indexcache.patch(model, "{pattern}")</pre>
-<p>vLLM</p><pre>{escape(report["vllm"])}</pre>
-<p>SGLang</p><pre>{escape(report["sglang"])}</pre>
+<title>{title}</title><style>{_STYLE}</style>
+<h1>{title}</h1>
+{_summary(report)}
+{_losses(report)}
+{_retrieval(report["held_out"]["retrieval"])}
+{_usage(report)}
 </html>
 """
     check_replaceable(path)
     with replaced_file(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _summary(report: dict[str, Any]) -> str:
+    held, pattern = report["held_out"], report["pattern"]
+    letters = zip(report["identity"]["layers"]["indexed"], pattern, strict=True)
+    cells = "".join(f'<span class="{letter}">{letter}<small>{layer}</small></span>' for layer, letter in letters)
+    searched, baseline = held["seconds"]["searched"], held["seconds"].get("unpatched", held["seconds"]["all"])
+    sentences = [*report["verdict"], *([verdict.approximation(report["top_k"])] if report["approximate"] else [])]
+    return f"""<p class="verdict">{escape(" ".join(sentences))}</p>
+<div class="pattern">{cells}</div>
+<p>{pattern.count("F")} of {len(pattern)} layers select (F), and the others share (S); each has its number below it.
+A forward pass over {held["tokens"]:,} tokens takes {searched:.3g} s, and {baseline:.3g} s in the
+{held["baseline"]["name"]} model: a speed-up of <b>{baseline / searched:.2f}x</b>. The gain grows with the context.<br>
+<small>{escape(report["machine"])}, {escape(report["dtype"])}, k={report["top_k"]}</small>"""
+
+
+def _losses(report: dict[str, Any]) -> str:
+    held = report["held_out"]
+    points = {"All Full": held["searched"][0], "Searched": held["searched"][-1], "Uniform": held["uniform"][-1]}
+    rows = [["", "Full layers", "Loss", "Pattern"]]
+    if report["approximate"]:
+        rows.append(["Unpatched", "", f"{held['baseline']['loss']:.4f}", ""])
+    rows += [[name, str(x["pattern"].count("F")), f"{x['loss']:.4f}", x["pattern"]] for name, x in points.items()]
+    return f"""<h2>Loss on held-out text</h2>
+<p>The search saw {report["samples"]} samples of {escape(report["text"])}. These figures are from {held["samples"]}
+samples of {escape(report["held_out_text"])}.</p>
+{_table(rows)}<br>
+<div class="figures">
+<figure>{_svg(loss_figure(held))}<figcaption>Nats a token. A bar is one standard error of the difference from all
+layers Full.</figcaption></figure>
+<figure>{_svg(overlap_figure(held))}<figcaption>The share of one layer's selected keys that another selects too, with
+all layers Full.</figcaption></figure>
+</div>"""
+
+
+def _retrieval(retrieval: dict[str, Any] | None) -> str:
+    if retrieval is None:
+        return "<h2>Retrieval</h2><p>Not measured: no questions were asked for, or the samples are too short.</p>"
+    return f"""<h2>Retrieval</h2>
+<p>Five-digit codes are hidden in the held-out text, and asked for at its end. The last columns say how deep in the text
+a code was.</p>
+{_table(verdict.retrieval_rows(retrieval))}"""
+
+
+def _usage(report: dict[str, Any]) -> str:
+    call = f'indexcache.patch(model, "{report["pattern"]}", top_k={report["top_k"]})'
+    ways = {"Python": call} | ({"vLLM": report["vllm"], "SGLang": report["sglang"]} if report["engines_share"] else {})
+    return "<h2>Use it</h2>" + "".join(f"<p>{name}</p><pre>{escape(text)}</pre>" for name, text in ways.items())
+
+
+def _table(rows: list[list[str]]) -> str:
+    heading = "".join(f"<th>{escape(cell)}" for cell in rows[0])
+    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows[1:])
+    return f"<table><tr>{heading}{body}</table>"
 
 
 def loss_figure(held: dict[str, Any]) -> Any:
@@ -74,7 +111,8 @@ def loss_figure(held: dict[str, Any]) -> Any:
         kept, losses = [point["pattern"].count("F") for point in held[name]], [point["loss"] for point in held[name]]
         errors = [point["standard_error"] or 0 for point in held[name]]
         axes.errorbar(kept, losses, errors, fmt=style, capsize=3, label=name)
-    axes.set(xlabel="indexers kept", ylabel="held-out loss", xticks=kept)
+    axes.axhline(held["baseline"]["loss"], color="grey", linestyle=":", label=held["baseline"]["name"])
+    axes.set(xlabel="Full layers", ylabel="held-out loss", xticks=kept)
     axes.invert_xaxis()
     axes.grid(alpha=0.3)
     axes.legend()
