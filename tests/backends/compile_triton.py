@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from indexcache.backends.interface import Indexer
+from indexcache.backends.interface import Attention, Indexer
 from indexcache.backends.triton import launch
 from indexcache.cache.keys import Keys
 
@@ -29,9 +29,9 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def keys(size, format, dtype, queries):
+def keys(head_dim, format, dtype, queries):
     if format is None:
-        return Keys(empty(1, KEYS, size, dtype=dtype))
+        return Keys(empty(1, KEYS, head_dim, dtype=dtype))
     pages = empty(40_000, 64, TOKEN_BYTES[format], dtype=torch.uint8)
     return Keys(pages, empty(8, KEYS // 64), empty(1, queries), format)
 
@@ -47,10 +47,29 @@ def topk(architecture, rows, k, best_first=False):
     launch.topk(architecture, scores, None, empty(1, rows), best_first, 0, empty(1, rows, k), rows)
 
 
-def attend(architecture, heads, size, k, format=None, dtype=torch.bfloat16):
-    q, sink = empty(1, 64, heads, size, dtype=dtype), empty(heads, dtype=torch.float32) if size == 512 else None
+def attend(architecture, heads, head_dim, k, format=None, dtype=torch.bfloat16):
+    q, sink = empty(1, 64, heads, head_dim, dtype=dtype), empty(heads, dtype=torch.float32) if head_dim == 512 else None
     out, lse = empty(1, 64, heads, 512, dtype=dtype), empty(1, 64, heads, dtype=torch.float32)
-    launch.sparse_attention(architecture, q, keys(size, format, dtype, 64), empty(1, 64, k), 0.1, sink, out, lse)
+    call = Attention(q, keys(head_dim, format, dtype, 64), empty(1, 64, k), 0.1, sink)
+    launch.sparse_attention(architecture, call, out, lse)
+
+
+def cache(groups, head_dim, dtype):
+    """As transformers keeps it."""
+    return empty(1, groups, KEYS, head_dim, dtype=dtype).transpose(1, 2).squeeze(2)
+
+
+def score_groups(architecture, heads, groups, head_dim, dtype=torch.bfloat16, int8=False, candidates=0):
+    q, per_head = empty(1, 64, heads, head_dim, dtype=dtype), empty(1, 64, heads, dtype=torch.float32)
+    k, listed = Keys(cache(groups, head_dim, dtype)), empty(1, 64, candidates) if candidates else None
+    indexer = Indexer(q, k, per_head, None, empty(1, 64), int8, bias=per_head, candidates=listed)
+    launch.index_scores(architecture, indexer, empty(1, 64, indexer.columns, dtype=torch.float32))
+
+
+def attend_groups(architecture, heads, groups, head_dim, k, dtype=torch.bfloat16):
+    q, rows = empty(1, 64, heads, head_dim, dtype=dtype), cache(groups, head_dim, dtype)
+    call = Attention(q, Keys(rows), empty(1, 64, k), 0.1, None, v=rows)
+    launch.sparse_attention(architecture, call, torch.empty_like(q), empty(1, 64, heads, dtype=torch.float32))
 
 
 CASES = {
@@ -63,12 +82,20 @@ CASES = {
     "topk, V3.2 prefill": partial(topk, rows=512, k=2048),
     "topk, V4-Pro with one speculative token": partial(topk, rows=2, k=1024),
     "topk, V4-Flash best first": partial(topk, rows=512, k=512, best_first=True),
-    "attention, V3.2": partial(attend, heads=128, size=576, k=2048),
-    "attention, GLM-5 over eight devices": partial(attend, heads=8, size=576, k=2048),
-    "attention, V4": partial(attend, heads=64, size=512, k=640),
-    "attention, fp32": partial(attend, heads=64, size=576, k=512, dtype=torch.float32),
-    "attention, V3.2 pages": partial(attend, heads=128, size=576, k=2048, format="fp8_ds_mla"),
-    "attention, V4 pages": partial(attend, heads=64, size=512, k=640, format="fp8_v4"),
+    "attention, V3.2": partial(attend, heads=128, head_dim=576, k=2048),
+    "attention, GLM-5 over eight devices": partial(attend, heads=8, head_dim=576, k=2048),
+    "attention, V4": partial(attend, heads=64, head_dim=512, k=640),
+    "attention, fp32": partial(attend, heads=64, head_dim=576, k=512, dtype=torch.float32),
+    "attention, V3.2 pages": partial(attend, heads=128, head_dim=576, k=2048, format="fp8_ds_mla"),
+    "attention, V4 pages": partial(attend, heads=64, head_dim=512, k=640, format="fp8_v4"),
+    "grouped scores, SmolLM2": partial(score_groups, heads=9, groups=3, head_dim=64),
+    "grouped scores, Qwen3": partial(score_groups, heads=16, groups=8, head_dim=128),
+    "grouped scores, Qwen3 in int8": partial(score_groups, heads=16, groups=8, head_dim=128, int8=True),
+    "grouped scores, 24 heads of 256": partial(score_groups, heads=24, groups=2, head_dim=256),
+    "grouped scores, candidates": partial(score_groups, heads=12, groups=1, head_dim=128, candidates=16_384),
+    "grouped attention, SmolLM2": partial(attend_groups, heads=9, groups=3, head_dim=64, k=256),
+    "grouped attention, Qwen3": partial(attend_groups, heads=16, groups=8, head_dim=128, k=512),
+    "grouped attention, 24 heads of 256": partial(attend_groups, heads=24, groups=2, head_dim=256, k=2048),
 }
 
 

@@ -4,12 +4,12 @@ import functools
 import math
 import platform
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from indexcache.backends.blocks import fill_scores, scored_blocks
+from indexcache.backends.blocks import fill_scores, select_in_blocks
 from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
 from indexcache.backends.native import DTYPES
 from indexcache.backends.tiles import row_blocks
@@ -20,10 +20,18 @@ from indexcache.cache.keys import Keys
 DEVICE_TYPE = "mps"
 SCRATCH_BYTES = 64 << 20
 
-_FILES = ("tensors", "keys", "scores", "topk", "attention")
+_FILES = ("tensors", "keys", "queries", "products", "scores", "topk", "attention")
 # These mirror constants in the kernels.
 _THREADS, _TOPK_THREADS = 128, 256
-_TILE_KEYS, _BLOCK_HEADS, _SEGMENT = 32, 16, 256
+_TILE_KEYS, _MAX_BLOCK_QUERIES, _SEGMENT = 32, 32, 256
+
+
+class _Heads(NamedTuple):
+    """The struct of queries.metal."""
+
+    key_groups: int
+    group_heads: int
+    slots: int
 
 
 def refusal(device: torch.device) -> str | None:
@@ -46,38 +54,37 @@ def topk(
     scores: Tensor, starts: Tensor | None, ends: Tensor | None, best_first: bool, offset: int, out: Tensor
 ) -> None:
     rows, k = math.prod(out.shape[:2]), out.shape[-1]
-    chosen, ranks = (torch.empty_like(out), torch.empty_like(out)) if best_first else (out, out)
+    chosen, sort_keys = (torch.empty_like(out), torch.empty_like(out)) if best_first else (out, out)
     call = [*_describe(scores, starts, ends), k, offset, int(best_first)]
-    _run("select_row", (1, rows), _TOPK_THREADS, scores, starts, ends, chosen, ranks, call)
+    _run("select_row", (1, rows), _TOPK_THREADS, scores, starts, ends, chosen, sort_keys, call)
     if best_first:
-        _run("sort_row", (math.ceil(k / _THREADS), rows), _THREADS, chosen, ranks, out, call)
+        _run("sort_row", (math.ceil(k / _THREADS), rows), _THREADS, chosen, sort_keys, out, call)
 
 
 def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    for scores, part, indices in scored_blocks(_score, indexer, out, SCRATCH_BYTES):
-        topk(scores, part.starts, part.ends, best_first, offset, indices)
+    select_in_blocks(_score, topk, indexer, best_first, offset, out, SCRATCH_BYTES)
 
 
 def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
-    q, kv, indices, scale, sink, _ = attention
-    (heads, size), v_dim = q.shape[2:], out.shape[-1]
-    segments, blocks = math.ceil(indices.shape[-1] / _SEGMENT), math.ceil(heads / _BLOCK_HEADS)
-    padded_heads, padded_values = blocks * _BLOCK_HEADS, _round_up(v_dim, 64)
-    for rows in row_blocks(out, SCRATCH_BYTES // (4 * padded_heads * (segments * padded_values + size))):
-        keys, count = kv.part(*rows), math.prod(out[rows].shape[:2])
-        wide = _prepared(q[rows], None, padded_heads, in_int8=False)[0]
-        values = lse.new_empty((count, segments, padded_heads, padded_values))
-        sums = lse.new_empty((count, segments, padded_heads, 2))
-        call = [
-            *_describe(indices[rows], sink, out[rows]),
-            *_describe_keys(keys),
-            segments,
-            padded_heads,
-            padded_values,
-        ]
-        inputs = wide, indices[rows], *keys[:3]
-        _run("attend", (segments * blocks, count), _THREADS, *inputs, values, sums, call, float(scale))
-        _run("merge", (heads, count), _THREADS, values, sums, sink, out[rows], lse[rows], call)
+    (_, _, head_count, head_dim), groups = attention.q.shape, attention.keys.groups
+    group_heads = head_count // groups
+    block_heads = 8 if group_heads <= 8 else 16
+    heads = _Heads(groups, group_heads, _round_up(group_heads, block_heads))
+    all_slots, padded_values = groups * heads.slots, _round_up(out.shape[-1], 64)
+    segments = math.ceil(attention.indices.shape[-1] / _SEGMENT)
+
+    for rows in row_blocks(out, SCRATCH_BYTES // (4 * all_slots * (segments * padded_values + head_dim))):
+        part, count = attention.part(*rows), math.prod(out[rows].shape[:2])
+        indices = part.indices if part.indices.dim() == 4 else part.indices[:, :, None].expand(-1, -1, groups, -1)
+        wide, _, _ = _prepared(part.q, heads)
+        values = lse.new_empty((count, segments, all_slots, padded_values))
+        sums = lse.new_empty((count, segments, all_slots, 2))
+        call = [*_describe(indices, part.sink, out[rows]), *_describe_keys(part.keys), *_describe_keys(part.values)]
+        call += [*heads, int(part.v is not None), segments, block_heads, padded_values]
+        inputs = wide, indices, *part.keys[:3], part.values.pages
+        grid = segments * all_slots // block_heads, count
+        _run("attend", grid, _THREADS, *inputs, values, sums, call, float(part.scale))
+        _run("merge", (head_count, count), _THREADS, values, sums, part.sink, out[rows], lse[rows], call)
 
 
 def source() -> str:
@@ -85,24 +92,35 @@ def source() -> str:
 
 
 def _score(indexer: Indexer, out: Tensor) -> None:
-    q, keys, weights, starts, ends, in_int8, _, _ = indexer
-    (batch, queries, heads, size), tiles = q.shape, math.ceil(keys.length / _TILE_KEYS)
-    padded_heads = _round_up(heads, 8)
-    group = max(1, min(32, batch * queries * tiles // 512))  # queries that share each decoded tile of keys
-    call = [*_describe(starts, ends), *_describe_keys(keys), queries, group, padded_heads]
-    call += [int(in_int8), int8.dropped_bits(size)]
-    inputs = *_prepared(q, weights, padded_heads, in_int8), starts, ends, *keys[:3]
-    _run("score", (tiles, batch * math.ceil(queries / group)), _THREADS, *inputs, out, call)
+    keys, (batch, queries, head_count, head_dim) = indexer.keys, indexer.q.shape
+    group_heads, tiles = head_count // keys.groups, math.ceil(indexer.columns / _TILE_KEYS)
+    kernel, slots = ("score", _round_up(head_count, 8)) if keys.groups == 1 else ("score_groups", group_heads)
+    heads = _Heads(keys.groups, group_heads, slots)
+    # Larger blocks decode each key less often, and smaller ones fill the device.
+    block_queries = max(1, min(_MAX_BLOCK_QUERIES, batch * queries * tiles // 512)) if indexer.candidates is None else 1
+
+    limits = indexer.starts, indexer.ends, indexer.candidates
+    call = [*_describe(*limits), *_describe_keys(keys), *heads, batch * queries, queries, indexer.columns]
+    call += [block_queries, int(indexer.bias is not None), int(indexer.int8)]
+    call += [int8.dropped_bits(head_dim), int8.max_dot(head_dim)]
+    inputs = *_prepared(indexer.q, heads, indexer.weights, indexer.bias, indexer.int8), *limits, *keys[:3]
+    _run(kernel, (tiles, batch * math.ceil(queries / block_queries)), _THREADS, *inputs, out, call)
 
 
-def _prepared(q: Tensor, weights: Tensor | None, padded_heads: int, in_int8: bool) -> tuple[Tensor, Tensor]:
-    """The queries as fp32 padded with zeros to whole matrices; and their weights, followed by a scale."""
-    rows, (heads, size) = math.prod(q.shape[:2]), q.shape[2:]
-    wide = q.new_empty((rows, padded_heads, _round_up(size, 8)), dtype=torch.float32)
-    factors = wide.new_empty((rows, padded_heads + 1))
-    call = [*_describe(q, weights), padded_heads, int(in_int8), int8.weight_levels(heads), int8.dropped_bits(size)]
-    _run("prepare", (1, rows), _THREADS, q, weights, wide, factors, call)
-    return wide, factors
+def _prepared(
+    q: Tensor, heads: _Heads, weights: Tensor | None = None, bias: Tensor | None = None, in_int8: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `wide`, `factors` and `biases` of queries.metal."""
+    batch, queries, head_count, head_dim = q.shape
+    rows, all_slots = batch * queries, heads.key_groups * heads.slots
+    # A matrix that starts at the last head reads seven more.
+    wide = q.new_empty((rows * all_slots + 7, _round_up(head_dim, 8)), dtype=torch.float32)
+    factors = wide.new_empty((rows, all_slots + 1))
+    biases = factors if bias is None else torch.empty_like(factors)
+    call = [*_describe(q, weights, bias), *heads, int(in_int8)]
+    call += [int8.weight_levels(head_count), int8.dropped_bits(head_dim)]
+    _run("prepare", (1, rows), _THREADS, q, weights, bias, wide, factors, biases, call)
+    return wide, factors, biases
 
 
 def _run(name: str, groups: tuple[int, int], threads: int, first: Tensor, *rest: Any) -> None:
@@ -128,7 +146,8 @@ def _describe(*tensors: Tensor | None) -> list[int]:
 
 def _describe_keys(keys: Keys) -> list[int]:
     number = 0 if keys.format is None else FORMATS[keys.format].number
-    return [*_describe(*keys[:3]), number, keys.head_dim, keys.scale_bytes, keys.length]
+    pages = keys.pages if keys.groups > 1 else keys.pages[:, :, None]
+    return [*_describe(pages, keys.table, keys.requests), number, keys.head_dim, keys.scale_bytes, keys.length]
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -4,8 +4,9 @@ constant constexpr long kPlain = 0, kFp8 = 1, kMxfp4 = 2, kInt8 = 3, kFp8Mla = 4
 constant constexpr int kTileKeys = 32;
 
 struct Keys {
-  Layout pages, table, requests;
-  long format, size, scale_bytes, length;
+  Layout pages;  // [page][token][group][column]
+  Layout table, requests;
+  long format, head_dim, scale_bytes, length;
 };
 
 // Offsets, in elements of the pages, of a key's data and scales. A key that does not exist has data -1.
@@ -13,7 +14,7 @@ struct Key {
   long data, scales;
 };
 
-inline Key locate(constant Keys& keys, device const uchar* table, long request, long position) {
+inline Key locate(constant Keys& keys, device const uchar* table, long request, long position, long key_group) {
   Key key = {-1, 0};
   if (position < 0 || position >= keys.length) return key;
   long page = request, token = position;
@@ -21,11 +22,11 @@ inline Key locate(constant Keys& keys, device const uchar* table, long request, 
   if (keys.table.dtype != kAbsent) {
     if (request < 0 || request >= keys.table.size[0]) return key;
     token = long(uint(position) % uint(tokens));
-    page = read_integer(table, keys.table, request, long(uint(position) / uint(tokens)), 0, 0);
+    page = read_entry(table, keys.table, request, long(uint(position) / uint(tokens)), 0);
     if (page < 0 || page >= keys.pages.size[0]) return key;
   }
-  const long first = page * keys.pages.stride[0];
-  const long step = keys.format == kPlain ? keys.pages.stride[1] : keys.pages.size[2] - keys.scale_bytes;
+  const long first = page * keys.pages.stride[0] + key_group * keys.pages.stride[2];
+  const long step = keys.format == kPlain ? keys.pages.stride[1] : keys.pages.size[3] - keys.scale_bytes;
   key.data = first + token * step;
   key.scales = first + tokens * step + token * keys.scale_bytes;
   return key;
@@ -54,8 +55,8 @@ inline float widen_ue8m0(uint code) {
 
 // One element, without the one scale of an "fp8" or "int8" key. It is 0 where there is none.
 inline float read_element(constant Keys& keys, device const uchar* pages, Key key, int column) {
-  if (key.data < 0 || column >= keys.size) return 0.0f;
-  if (keys.format == kPlain) return read_float(pages, keys.pages.dtype, key.data + column * keys.pages.stride[2]);
+  if (key.data < 0 || column >= keys.head_dim) return 0.0f;
+  if (keys.format == kPlain) return read_float(pages, keys.pages.dtype, key.data + column * keys.pages.stride[3]);
   device const uchar* data = pages + key.data;
   if (keys.format == kFp8) return widen_e4m3(data[column]);
   if (keys.format == kInt8) return float(int(data[column] ^ 0x80) - 0x80);
@@ -63,7 +64,7 @@ inline float read_element(constant Keys& keys, device const uchar* pages, Key ke
     return widen_e2m1((data[column / 2] >> (column % 2 * 4)) & 15) * widen_ue8m0(pages[key.scales + column / 32]);
 
   const bool is_mla = keys.format == kFp8Mla;
-  const int codes = int(keys.size) - 64;
+  const int codes = int(keys.head_dim) - 64;
   if (column >= codes) {
     device const uchar* pair = data + codes + (is_mla ? 16 : 0) + 2 * (column - codes);
     return as_type<float>(uint(pair[0]) << 16 | uint(pair[1]) << 24);

@@ -44,15 +44,18 @@ inline void write_float(device uchar* data, long dtype, long at, float value) {
     ((device ushort*)data)[at] = ushort((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
 }
 
-inline long read_integer(device const uchar* data, constant Layout& layout, long i, long j, long k, long absent) {
-  if (layout.dtype == kAbsent) return absent;
-  const long at = place(layout, i, j, k);
-  return layout.dtype == kI64 ? ((device const long*)data)[at] : long(((device const int*)data)[at]);
+inline long read_integer(device const uchar* data, long dtype, long at) {
+  return dtype == kI64 ? ((device const long*)data)[at] : long(((device const int*)data)[at]);
+}
+
+// An entry of a matrix, or `absent` if there is no matrix.
+inline long read_entry(device const uchar* data, constant Layout& layout, long i, long j, long absent) {
+  return layout.dtype == kAbsent ? absent : read_integer(data, layout.dtype, place(layout, i, j, 0));
 }
 
 // An entry of `starts` or `ends`, clamped to the keys.
 inline int read_bound(device const uchar* data, constant Layout& layout, long batch, long query, long absent,
                       long keys) {
-  const long bound = read_integer(data, layout, batch, query, 0, absent);
+  const long bound = read_entry(data, layout, batch, query, absent);
   return int(bound < 0 ? 0 : bound > keys ? keys : bound);
 }

@@ -9,17 +9,17 @@ struct TopkCall {
   long k, offset, best_first;
 };
 
-// Integers that order as the scores do, with -0 equal to +0. A score that cannot be chosen is 0.
-inline uint read_rank(device const uchar* scores, constant Layout& layout, long first, int position) {
+// Sort keys: integers that order as the scores do, with -0 equal to +0. A score that cannot be chosen is 0.
+inline uint read_sort_key(device const uchar* scores, constant Layout& layout, long first, int position) {
   const float score = read_float(scores, layout.dtype, first + position * layout.stride[2]);
   const uint size = magnitude_bits(score);
   return size >= kInfinityBits ? 0u : as_type<uint>(score) >> 31 ? 0x80000000u - size : 0x80000000u + size;
 }
 
-// Writes the chosen positions in order, and for `sort_row` their ranks.
+// Writes the chosen positions in order, and for `sort_row` their sort_keys.
 kernel void select_row(device const uchar* scores [[buffer(0)]], device const uchar* starts [[buffer(1)]],
                        device const uchar* ends [[buffer(2)]], device int* out [[buffer(3)]],
-                       device uint* ranks [[buffer(4)]], constant TopkCall& call [[buffer(5)]],
+                       device uint* sort_keys [[buffer(4)]], constant TopkCall& call [[buffer(5)]],
                        uint2 block [[threadgroup_position_in_grid]], uint group [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
   threadgroup atomic_uint counts[kTopkThreads];
@@ -38,9 +38,9 @@ kernel void select_row(device const uchar* scores [[buffer(0)]], device const uc
     atomic_store_explicit(&counts[me], 0u, memory_order_relaxed);
     threadgroup_barrier(mem_flags::mem_threadgroup);  // the counts are zero
     for (int i = begin + me; i < end; i += kTopkThreads) {
-      const uint rank = read_rank(scores, call.scores, first, i);
-      if (((rank ^ cut) >> shift) < 256u)
-        atomic_fetch_add_explicit(&counts[255u - ((rank >> shift) & 255u)], 1u, memory_order_relaxed);
+      const uint sort_key = read_sort_key(scores, call.scores, first, i);
+      if (((sort_key ^ cut) >> shift) < 256u)
+        atomic_fetch_add_explicit(&counts[255u - ((sort_key >> shift) & 255u)], 1u, memory_order_relaxed);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);  // the counts are whole
     const uint count = atomic_load_explicit(&counts[me], memory_order_relaxed);
@@ -59,8 +59,8 @@ kernel void select_row(device const uchar* scores [[buffer(0)]], device const uc
   const int start = begin + int(group) * length, stop = min(end, start + length);
   uint above = 0u, tied = 0u;
   for (int i = start + lane; i < stop; i += kLanes) {
-    const uint rank = read_rank(scores, call.scores, first, i);
-    above += uint(rank > cut), tied += uint(rank == cut);
+    const uint sort_key = read_sort_key(scores, call.scores, first, i);
+    above += uint(sort_key > cut), tied += uint(sort_key == cut);
   }
   above = simd_sum(above), tied = simd_sum(tied);
   if (lane == 0) sums[group] = above, sums[kTopkGroups + group] = tied;
@@ -72,35 +72,35 @@ kernel void select_row(device const uchar* scores [[buffer(0)]], device const uc
     if (other < group) above += sums[other], tied += sums[kTopkGroups + other];
   }
 
-  out += row * call.k, ranks += row * call.k;
+  out += row * call.k, sort_keys += row * call.k;
   for (int i = start; i < stop; i += kLanes) {
     const int position = i + lane;
-    const uint rank = position < stop ? read_rank(scores, call.scores, first, position) : 0u;
-    const uint marks = uint(rank > cut) + (uint(rank == cut) << 16);  // one scan counts both
+    const uint sort_key = position < stop ? read_sort_key(scores, call.scores, first, position) : 0u;
+    const uint marks = uint(sort_key > cut) + (uint(sort_key == cut) << 16);  // one scan counts both
     const uint before = simd_prefix_exclusive_sum(marks), total = simd_sum(marks), tie = tied + (before >> 16);
-    if (rank > cut || (rank == cut && tie < ties)) {
+    if (sort_key > cut || (sort_key == cut && tie < ties)) {
       const uint at = above + (before & 0xffffu) + min(tie, ties);
       out[at] = position + int(call.offset);
-      if (call.best_first) ranks[at] = rank;
+      if (call.best_first) sort_keys[at] = sort_key;
     }
     above += total & 0xffffu, tied += total >> 16;
   }
   for (long at = all_above + ties + me; at < call.k; at += kTopkThreads) {
     out[at] = -1;
-    if (call.best_first) ranks[at] = 0u;
+    if (call.best_first) sort_keys[at] = 0u;
   }
 }
 
 // Best first: an entry's place is the number of entries that come before it.
-kernel void sort_row(device const int* chosen [[buffer(0)]], device const uint* ranks [[buffer(1)]],
+kernel void sort_row(device const int* chosen [[buffer(0)]], device const uint* sort_keys [[buffer(1)]],
                      device int* out [[buffer(2)]], constant TopkCall& call [[buffer(3)]],
                      uint2 block [[threadgroup_position_in_grid]], uint group [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
   const long first = long(block.y) * call.k;
   const int k = int(call.k), me = block.x * kThreads + group * kLanes + lane;
   if (me >= k) return;
-  const uint rank = ranks[first + me];
+  const uint sort_key = sort_keys[first + me];
   int ahead = 0;
-  for (int other = 0; other < k; ++other) ahead += int(ranks[first + other] + uint(other < me) > rank);
+  for (int other = 0; other < k; ++other) ahead += int(sort_keys[first + other] + uint(other < me) > sort_key);
   out[first + ahead] = chosen[first + me];
 }

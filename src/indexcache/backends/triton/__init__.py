@@ -14,14 +14,14 @@ from torch import Tensor
 
 from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
 
-_LEAST_RELEASE = (3, 7)
+_MIN_RELEASE = (3, 7)
 INTERPRETER = "interpreter"
 
 
 def refusal(device: torch.device) -> str | None:
     if device.type != "cuda" and not (device.type == "cpu" and _is_interpreted()):
         return f"it takes CUDA or ROCm tensors, or CPU ones under TRITON_INTERPRET=1, and these are on {device.type}"
-    if (release := _release()) is None or release.release < _LEAST_RELEASE:
+    if (release := _release()) is None or release.release < _MIN_RELEASE:
         return f'it needs Triton 3.7 or later, and found {release or "none"}: pip install "indexcache[triton]"'
     return None
 
@@ -56,8 +56,7 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
 
 
 def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
-    q, kv, indices, scale, sink, _ = attention
-    _launchers().sparse_attention(architecture(out.device), q, kv, indices, scale, sink, out, lse)
+    _launchers().sparse_attention(architecture(out.device), attention, out, lse)
 
 
 def _launchers() -> ModuleType:

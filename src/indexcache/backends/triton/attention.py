@@ -2,26 +2,42 @@
 
 Prefill and decode are cut in the same way, so a row's bits do not depend on its batch. Keys and value columns lie
 along the rows of both products, which is the axis that Triton spreads over warps. A row is read in two parts, since
-a tile's width is a power of two.
+a tile's width is a power of two. A program's heads belong to one group of keys.
 """
 
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.keys import load_columns, load_latent, load_rotary, locate, per_query
+from indexcache.backends.triton.keys import (
+    data_of,
+    load_columns,
+    load_latent,
+    load_rotary,
+    locate,
+    per_query,
+    scales_of,
+)
 from indexcache.backends.triton.numbers import INF, convert, dot
 
 SEGMENT = tl.constexpr(512)
 _LOWEST = tl.constexpr(-3.4e38)  # starting from a finite maximum keeps an empty tile from becoming NaN
 
 
-@triton.jit(do_not_specialize=["queries", "k"])
+@triton.jit(
+    do_not_specialize=["batch_stride", "query_stride", "group_stride", "table_stride", "length", "queries", "k"]
+)
 def attend(
     q,  # address and four strides
-    indices,  # address and three strides
+    indices,  # address and column stride
+    batch_stride,  # these three are of the indices
+    query_stride,
+    group_stride,
     requests,
     pages,
     table,
+    table_stride,
+    length,
+    v,  # None, or as `pages`
     sink,
     out,  # [rows, segments, HEADS, V_DIM]
     lse,  # [rows, segments, HEADS]
@@ -29,7 +45,8 @@ def attend(
     k,
     scale,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
     PAGE: tl.constexpr,
@@ -42,56 +59,71 @@ def attend(
     WIDTH: tl.constexpr,
     SPLIT: tl.constexpr,  # the column at which the second part starts
     TAIL: tl.constexpr,  # its width, or 0
+    V_WIDTH: tl.constexpr,  # the columns of `v` that one program takes; WIDTH without `v`
 ):
-    blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    part = tl.program_id(0).to(tl.int64) // blocks
+    group_heads: tl.constexpr = HEADS // GROUPS
+    head_blocks: tl.constexpr = (group_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
+    value_blocks: tl.constexpr = 1 if v is None else (V_DIM + V_WIDTH - 1) // V_WIDTH
+    has_tail_values: tl.constexpr = v is None and V_DIM > SPLIT
+
+    program = tl.program_id(0).to(tl.int64)
+    first_value, program = program % value_blocks * V_WIDTH, program // value_blocks
+    members, program = program % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), program // head_blocks
+    group, part = program % GROUPS, program // GROUPS
     row, first = part // tl.cdiv(k, SEGMENT), (part % tl.cdiv(k, SEGMENT) * SEGMENT).to(tl.int32)
     batch, query = row // queries, row % queries
-    heads = (tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
-    request, chosen = (
-        per_query(requests, batch, query, True, batch),
-        indices[0] + batch * indices[1] + query * indices[2],
-    )
+    heads, is_head = group * group_heads + members, members < group_heads
+
+    request = per_query(requests, batch, query, True, batch)
+    chosen = indices[0] + batch * batch_stride + query * query_stride + group * group_stride
     places = first + tl.arange(0, SEGMENT)
-    stop = tl.max(tl.where(tl.load(chosen + places.to(tl.int64) * indices[3], places < k, -1) >= 0, places + 1, 0))
+    stop = tl.max(tl.where(tl.load(chosen + places.to(tl.int64) * indices[1], places < k, -1) >= 0, places + 1, 0))
 
     q_rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
-    q_main = tl.trans(convert(load_columns(q_rows, heads < HEADS, q[4], 0, WIDTH, SPLIT), OPERAND))
+    q_main = tl.trans(convert(load_columns(q_rows, is_head, q[4], 0, WIDTH, SPLIT), OPERAND))
     if TAIL > 0:
-        q_tail = tl.trans(convert(load_columns(q_rows, heads < HEADS, q[4], SPLIT, TAIL, SIZE), OPERAND))
-    most, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
-    values = tl.zeros([WIDTH, BLOCK_HEADS], tl.float32)
-    tail_values = tl.zeros([TAIL if V_DIM > SPLIT else 1, BLOCK_HEADS], tl.float32)
+        q_tail = tl.trans(convert(load_columns(q_rows, is_head, q[4], SPLIT, TAIL, HEAD_DIM), OPERAND))
+    max_logit, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
+    values = tl.zeros([V_WIDTH, BLOCK_HEADS], tl.float32)
+    tail_values = tl.zeros([TAIL if has_tail_values else 1, BLOCK_HEADS], tl.float32)
 
     for start in range(first, stop, KEYS):
         slots = start + tl.arange(0, KEYS)
-        positions = tl.load(chosen + slots.to(tl.int64) * indices[3], slots < stop, -1)
-        data, scales, exists = locate(pages, table, request, positions, PAGE, SCALE_BYTES)
+        positions = tl.load(chosen + slots.to(tl.int64) * indices[1], slots < stop, -1)
+        page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+        data = data_of(pages, page, token) + group * pages[3]
         if FORMAT is None:
-            main = convert(load_columns(data, exists, pages[3], 0, WIDTH, SPLIT), OPERAND)
+            main = convert(load_columns(data, exists, pages[4], 0, WIDTH, SPLIT), OPERAND)
         else:
+            scales = scales_of(pages, page, token, PAGE, SCALE_BYTES)
             main = convert(load_latent(data, scales, exists, FORMAT, HAS_FP8, ALIGNED), OPERAND)
         logits = dot(main, q_main, tl.zeros([KEYS, BLOCK_HEADS], tl.float32))
         if TAIL > 0:
             if FORMAT is None:
-                tail = convert(load_columns(data, exists, pages[3], SPLIT, TAIL, SIZE), OPERAND)
+                tail = convert(load_columns(data, exists, pages[4], SPLIT, TAIL, HEAD_DIM), OPERAND)
             else:
                 tail = convert(load_rotary(data, exists, FORMAT, ALIGNED), OPERAND)
             logits = dot(tail, q_tail, logits)
         logits = tl.where(exists[:, None], logits * scale, -INF)
 
-        new_most = tl.maximum(most, tl.max(logits, 0))
-        weights, fade = tl.exp(logits - new_most), tl.exp(most - new_most)
-        most, total = new_most, total * fade + tl.sum(weights, 0)
-        values = dot(tl.trans(main), convert(weights, OPERAND), values * fade)
-        if V_DIM > SPLIT:
+        new_max = tl.maximum(max_logit, tl.max(logits, 0))
+        weights, fade = tl.exp(logits - new_max), tl.exp(max_logit - new_max)
+        max_logit, total = new_max, total * fade + tl.sum(weights, 0)
+        if v is None:
+            value_rows = main
+        else:
+            value_data = data_of(v, page, token) + group * v[3]
+            value_rows = convert(load_columns(value_data, exists, v[4], first_value, V_WIDTH, V_DIM), OPERAND)
+        values = dot(tl.trans(value_rows), convert(weights, OPERAND), values * fade)
+        if has_tail_values:
             tail_values = dot(tl.trans(tail), convert(weights, OPERAND), tail_values * fade)
 
-    factor = _finish(most, total, sink, heads, lse + part * HEADS, HEADS)
+    _store_lse(lse + part * HEADS + heads, max_logit, total, tl.where(first_value == 0, is_head, False))
+    factor = _reciprocal(max_logit, total, sink, heads, is_head)
     rows = out + (part * HEADS + heads) * V_DIM
-    _store(rows, values * factor, heads < HEADS, 0, min(SPLIT, V_DIM))
-    if V_DIM > SPLIT:
-        _store(rows, tail_values * factor, heads < HEADS, SPLIT, V_DIM)
+    _store(rows, values * factor, is_head, first_value, SPLIT if has_tail_values else V_DIM)
+    if has_tail_values:
+        _store(rows, tail_values * factor, is_head, SPLIT, V_DIM)
 
 
 @triton.jit(do_not_specialize=["segments"])
@@ -110,26 +142,31 @@ def merge(
     blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     row = tl.program_id(0).to(tl.int64) // blocks
     heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    most, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
+    max_logit, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
     values = tl.zeros([WIDTH, BLOCK_HEADS], tl.float32)
     for segment in range(segments):
         places = (row * segments + segment) * HEADS + heads
         log_total = tl.load(part_lse + places, heads < HEADS, 0)
         part = convert(load_columns(parts + places * V_DIM, heads < HEADS, 1, 0, WIDTH, V_DIM), tl.float32)
-        new_most = tl.maximum(most, log_total)
-        weight, fade = tl.exp(log_total - new_most), tl.exp(most - new_most)
-        most, total, values = new_most, total * fade + weight, values * fade + tl.trans(part) * weight
-    factor = _finish(most, total, sink, heads, lse + row * HEADS, HEADS)
+        new_max = tl.maximum(max_logit, log_total)
+        weight, fade = tl.exp(log_total - new_max), tl.exp(max_logit - new_max)
+        max_logit, total, values = new_max, total * fade + weight, values * fade + tl.trans(part) * weight
+    _store_lse(lse + row * HEADS + heads, max_logit, total, heads < HEADS)
+    factor = _reciprocal(max_logit, total, sink, heads, heads < HEADS)
     _store(out + (row * HEADS + heads) * V_DIM, values * factor, heads < HEADS, 0, V_DIM)
 
 
 @triton.jit
-def _finish(most, total, sink, heads, lse, HEADS: tl.constexpr):
-    """Stores the log-sum-exp, and returns the reciprocal of the softmax's denominator."""
-    tl.store(lse + heads, tl.where(total == 0, -INF, most + tl.log(total)), heads < HEADS)
+def _store_lse(addresses, max_logit, total, valid):
+    tl.store(addresses, tl.where(total == 0, -INF, max_logit + tl.log(total)), valid)
+
+
+@triton.jit
+def _reciprocal(max_logit, total, sink, heads, valid):
+    """Of the softmax's denominator."""
     denominator = total
     if sink is not None:
-        denominator += tl.exp(convert(tl.load(sink[0] + heads * sink[1], heads < HEADS, 0), tl.float32) - most)
+        denominator += tl.exp(convert(tl.load(sink[0] + heads * sink[1], valid, 0), tl.float32) - max_logit)
     return tl.where(total == 0, 0.0, 1.0 / denominator)
 
 

@@ -38,6 +38,14 @@ def convert(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def round_to_integer(x):
+    """To nearest even. Adding 2^23 pushes out the fraction, and larger numbers have none."""
+    magnitude = tl.abs(x)
+    rounded = tl.where(magnitude < 8388608.0, magnitude + 8388608.0 - 8388608.0, magnitude).to(tl.int32)
+    return tl.where(x < 0, -rounded, rounded)
+
+
+@triton.jit
 def dot(a, b, total):
     if INTERPRETED and a.dtype != tl.int8:
         # NumPy's order of addition depends on a row's place, which would show in fp32.

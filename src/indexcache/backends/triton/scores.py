@@ -1,60 +1,87 @@
-"""Indexer scores. A program decodes one tile of keys, keeps it, and streams a group of queries past it.
+"""Indexer scores. Keys lie along the rows of each product, and heads along its columns.
 
-Each query has a product of its own, with keys along the rows, so its bits depend on no other query, and the sum over
-its heads stays almost wholly within a thread.
+With one group of keys, a program of `score` decodes a tile of them, keeps it, and streams queries past it. Several
+groups would not fit in registers, and have too few heads each to fill a product. So a program of `score_groups` goes
+through the groups, and each product holds one group's heads of several queries.
+
+A tile's shape depends only on the model's sizes, and every column is summed in the same way. A score therefore has the
+same bits in prefill, in decode and among candidates, where a program takes one query and gathers its keys.
 """
 
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.keys import load_columns, load_mxfp4, locate, per_query
-from indexcache.backends.triton.numbers import INF, convert, dot, from_bits, load_fp32, magnitude_bits, widen_e4m3
+from indexcache.backends.triton.keys import (
+    data_of,
+    index_key_factors,
+    load_columns,
+    load_index_keys,
+    locate,
+    per_query,
+    scales_of,
+)
+from indexcache.backends.triton.numbers import INF, convert, dot, magnitude_bits, round_to_integer
+from indexcache.cache import int8
 
-MOST_QUERIES = tl.constexpr(64)  # in a group
+MAX_QUERIES = tl.constexpr(64)  # for one program of `score`
+_MIN_KEY_SCALE = tl.constexpr(int8.MIN_KEY_SCALE)
+_VARYING = ["batch_stride", "query_stride", "table_stride", "length", "queries", "columns", "block_queries"]
 
 
-@triton.jit(do_not_specialize=["queries", "group", "tiles"])
+@triton.jit(do_not_specialize=_VARYING)
 def score(
     q,  # address and four strides
     weights,  # address and three strides
-    query_scales,  # in the int8 mode, whose queries and weights are integers
+    bias,  # None, or as the weights; in the int8 mode, its steps
+    query_scales,  # [rows] in the int8 mode, whose queries and weights are integers
+    offsets,  # [rows] in the int8 mode with a bias
     starts,
     ends,
+    candidates,  # None, or address and column stride
+    batch_stride,  # these two are of the candidates
+    query_stride,
     requests,
     pages,
     table,
-    out,
+    table_stride,
+    length,
+    out,  # [rows, columns]
     queries,
-    group,
-    tiles,
+    columns,
+    block_queries,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
     PAGE: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
     OPERAND: tl.constexpr,
     SHIFT: tl.constexpr,
+    MAX_DOT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Writes at least the scores that the queries see."""
-    groups, first_key = tl.cdiv(queries, group), tl.program_id(0) % tiles * KEYS
-    batch, first = (tl.program_id(0) // tiles // groups).to(tl.int64), tl.program_id(0) // tiles % groups * group
-    positions, members = first_key + tl.arange(0, KEYS), first + tl.arange(0, MOST_QUERIES)
-    sees = members < tl.minimum(first + group, queries)
-    owners = per_query(requests, batch, members.to(tl.int64), sees, batch)
-    sees &= per_query(starts, batch, members.to(tl.int64), sees, 0) < first_key + KEYS
-    sees &= per_query(ends, batch, members.to(tl.int64), sees, pages[5]) > first_key
-    begin, end = tl.min(tl.where(sees, members, queries)), tl.max(tl.where(sees, members + 1, 0))
+    """Writes at least the scores that the queries see, and that of every candidate."""
+    tiles, blocks = tl.cdiv(columns, KEYS), tl.cdiv(queries, block_queries)
+    first_column, block = tl.program_id(0) % tiles * KEYS, tl.program_id(0) // tiles
+    batch, first = (block // blocks).to(tl.int64), block % blocks * block_queries
+    places, members = first_column + tl.arange(0, KEYS), first + tl.arange(0, MAX_QUERIES)
+    is_member = members < tl.minimum(first + block_queries, queries)
+    owners = per_query(requests, batch, members.to(tl.int64), is_member, batch)
+    if candidates is None:
+        positions = places
+        begin, end = _queries_that_see(starts, ends, length, batch, members, is_member, first_column, KEYS)
+    else:
+        positions = _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
+        begin, end = first, first + 1
 
-    while begin < end:  # over the runs of one request
-        request = tl.sum(tl.where(members == begin, owners, 0))
-        stop = tl.min(tl.where((members > begin) & (members < end) & (owners != request), members, end))
-        data, scales, exists = locate(pages, table, request, positions, PAGE, SCALE_BYTES)
-        before, after = _factors(data, scales, exists, pages[3], FORMAT, OPERAND, SIZE, WIDTH)
-        keys = _decode(data, scales, exists, pages[3], before, 0, FORMAT, OPERAND, SIZE, WIDTH, HAS_FP8)
+    while begin < end:
+        request, stop = _next_run(owners, members, begin, end)
+        page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+        data, scales = data_of(pages, page, token), scales_of(pages, page, token, PAGE, SCALE_BYTES)
+        before, after = index_key_factors(data, scales, exists, pages[4], FORMAT, OPERAND, HEAD_DIM, WIDTH)
+        keys = load_index_keys(data, scales, exists, pages[4], before, 0, FORMAT, OPERAND, HEAD_DIM, WIDTH, HAS_FP8)
 
         for member in range(begin, stop):
             query = tl.cast(member, tl.int64)
@@ -62,86 +89,183 @@ def score(
             for head in range(0, HEADS, BLOCK_HEADS):
                 heads = (head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
                 rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
-                part = convert(load_columns(rows, heads < HEADS, q[4], 0, WIDTH, SIZE), OPERAND)
+                part = convert(load_columns(rows, heads < HEADS, q[4], 0, WIDTH, HEAD_DIM), OPERAND)
                 dots = dot(keys, tl.trans(part), tl.zeros([KEYS, BLOCK_HEADS], total.dtype))
-                if SIZE > WIDTH:
-                    for at in range(WIDTH, SIZE, WIDTH):
-                        more = _decode(
-                            data, scales, exists, pages[3], before, at, FORMAT, OPERAND, SIZE, WIDTH, HAS_FP8
+                if HEAD_DIM > WIDTH:
+                    for at in range(WIDTH, HEAD_DIM, WIDTH):
+                        more = load_index_keys(
+                            data, scales, exists, pages[4], before, at, FORMAT, OPERAND, HEAD_DIM, WIDTH, HAS_FP8
                         )
-                        part = convert(load_columns(rows, heads < HEADS, q[4], at, WIDTH, SIZE), OPERAND)
+                        part = convert(load_columns(rows, heads < HEADS, q[4], at, WIDTH, HEAD_DIM), OPERAND)
                         dots = dot(more, tl.trans(part), dots)
-                weight = tl.load(
-                    weights[0] + batch * weights[1] + query * weights[2] + heads * weights[3], heads < HEADS, 0
+                total += tl.sum(
+                    _terms(dots, after, weights, bias, batch, query, heads, heads < HEADS, SHIFT, MAX_DOT), 1
                 )
-                if tl.int8 == OPERAND:
-                    total += tl.sum((tl.maximum(dots, 0) >> SHIFT) * weight, 1)
-                else:
-                    # This ReLU is exact, and turns -inf into NaN where max would hide it.
-                    total += tl.sum((0.5 * dots + 0.5 * tl.abs(dots)) * convert(weight, tl.float32), 1)
 
             row = batch * queries + query
             scores = total.to(tl.float32)
             if tl.int8 == OPERAND:
-                scores *= tl.load(query_scales + row)
-            scores *= after
-            keep = exists & (magnitude_bits(scores) < 0x7F800000)
-            keep &= positions >= per_query(starts, batch, query, True, 0)
-            keep &= positions < per_query(ends, batch, query, True, pages[5])
-            tl.store(out + row * pages[5] + positions, tl.where(keep, scores, -INF), positions < pages[5])
+                scores = scores * tl.load(query_scales + row) * after
+            elif bias is None:
+                scores *= after
+            if offsets is not None:
+                scores += tl.load(offsets + row)
+            keep = exists & _is_seen(starts, ends, length, batch, query, True, positions)
+            tl.store(out + row * columns + places, _finite_or_lowest(scores, keep), places < columns)
+        begin = stop
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def score_groups(
+    q,
+    weights,
+    bias,
+    query_scales,
+    offsets,
+    starts,
+    ends,
+    candidates,
+    batch_stride,
+    query_stride,
+    requests,
+    pages,
+    table,
+    table_stride,
+    length,
+    out,
+    queries,
+    columns,
+    block_queries,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SHIFT: tl.constexpr,
+    MAX_DOT: tl.constexpr,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,  # in a product, with BLOCK_HEADS columns each
+    BLOCK_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """As `score`. Neighbouring programs take the same keys, so that those come from memory once."""
+    group_heads: tl.constexpr = HEADS // GROUPS
+    tiles, blocks = tl.cdiv(columns, KEYS), tl.cdiv(queries, block_queries)
+    first, tile = tl.program_id(0) % blocks * block_queries, tl.program_id(0) // blocks
+    batch, first_column = (tile // tiles).to(tl.int64), tile % tiles * KEYS
+    places, members = first_column + tl.arange(0, KEYS), first + tl.arange(0, QUERIES)
+    is_member = members < tl.minimum(first + block_queries, queries)
+    owners = per_query(requests, batch, members.to(tl.int64), is_member, batch)
+    if candidates is None:
+        positions = places
+        begin, end = _queries_that_see(starts, ends, length, batch, members, is_member, first_column, KEYS)
+    else:
+        positions = _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
+        begin, end = first, first + 1
+
+    # The query and the head of each column of a product.
+    lanes = tl.arange(0, QUERIES * BLOCK_HEADS)
+    lane_queries, lane_heads = first + lanes // BLOCK_HEADS, lanes % BLOCK_HEADS
+    rows = batch * queries + members
+
+    while begin < end:
+        request, stop = _next_run(owners, members, begin, end)
+        page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+        in_run = (members >= begin) & (members < stop)
+        scores = tl.zeros([KEYS, QUERIES], tl.float32)
+        terms = tl.zeros([KEYS, QUERIES * BLOCK_HEADS], tl.int32 if tl.int8 == OPERAND else tl.float32)
+
+        for group in range(GROUPS):
+            data = data_of(pages, page, token) + tl.cast(group, tl.int64) * pages[3]
+            before, after = index_key_factors(data, None, exists, pages[4], None, OPERAND, HEAD_DIM, WIDTH)
+            for head in range(0, group_heads, BLOCK_HEADS):
+                query, heads = lane_queries.to(tl.int64), (group * group_heads + head + lane_heads).to(tl.int64)
+                valid = (lane_queries >= begin) & (lane_queries < stop) & (head + lane_heads < group_heads)
+                q_rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
+                dots = tl.zeros(terms.shape, terms.dtype)
+                for at in range(0, HEAD_DIM, WIDTH):
+                    keys = load_index_keys(
+                        data, None, exists, pages[4], before, at, None, OPERAND, HEAD_DIM, WIDTH, False
+                    )
+                    part = convert(load_columns(q_rows, valid, q[4], at, WIDTH, HEAD_DIM), OPERAND)
+                    dots = dot(keys, tl.trans(part), dots)
+                terms += _terms(dots, after, weights, bias, batch, query, heads, valid, SHIFT, MAX_DOT)
+            if tl.int8 == OPERAND:  # each group's keys have their own scale
+                totals = _sum_heads(terms, BLOCK_HEADS).to(tl.float32)
+                scores += totals * tl.load(query_scales + rows, in_run, 0) * after[:, None]
+                terms = tl.zeros(terms.shape, terms.dtype)
+
+        if tl.int8 != OPERAND:
+            scores = _sum_heads(terms, BLOCK_HEADS)
+        if offsets is not None:
+            scores += tl.load(offsets + rows, in_run, 0)
+        keep = exists[:, None] & _is_seen(starts, ends, length, batch, members.to(tl.int64), in_run, positions[:, None])
+        written = (places < columns)[:, None] & in_run
+        tl.store(out + rows * columns + places[:, None], _finite_or_lowest(scores, keep), written)
         begin = stop
 
 
 @triton.jit
-def _factors(
-    data, scales, exists, stride, FORMAT: tl.constexpr, OPERAND: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
-):
-    """For each key, a factor of its elements and one of its score."""
-    before = tl.full(exists.shape, 1, tl.float32)
-    after = before
-    if FORMAT == "fp8":
-        # The codes are exact as operands. Only the scale's sign must pass through ReLU.
-        scale = load_fp32(scales, exists)
-        before, after = tl.where(scale < 0, -before, before), tl.abs(scale)
-    elif FORMAT == "int8":
-        after = load_fp32(scales, exists)
-    elif tl.int8 == OPERAND:
-        bits = tl.full(exists.shape, (127 - 30) << 23, tl.int32)  # the floor of cache/int8.py
-        for at in tl.static_range(0, SIZE, WIDTH):
-            values = convert(load_columns(data, exists, stride, at, WIDTH, SIZE), tl.float32)
-            bits = tl.maximum(bits, tl.max(magnitude_bits(values), 1))
-        # An infinite scale makes the score infinite or NaN, whatever the codes.
-        most, levels = from_bits(bits), 127.0 * before
-        before, after = tl.math.div_rn(levels, most), tl.math.div_rn(most, levels)
-    return before, after
+def _queries_that_see(starts, ends, length, batch, members, is_member, first_key, KEYS: tl.constexpr):
+    """The first of the queries that see some key of a tile, and one past the last."""
+    sees = is_member & (per_query(starts, batch, members.to(tl.int64), is_member, 0) < first_key + KEYS)
+    sees &= per_query(ends, batch, members.to(tl.int64), sees, length) > first_key
+    return tl.min(tl.where(sees, members, 0x7FFFFFFF)), tl.max(tl.where(sees, members + 1, 0))
 
 
 @triton.jit
-def _decode(
-    data,
-    scales,
-    exists,
-    stride,
-    factor,
-    first,
-    FORMAT: tl.constexpr,
-    OPERAND: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-):
-    """[keys, WIDTH] operands, from column `first` on."""
-    if FORMAT == "mxfp4":
-        result = convert(load_mxfp4(data, scales, exists, first, WIDTH, SIZE), OPERAND)
-    else:
-        stored = load_columns(data, exists, stride, first, WIDTH, SIZE)
-        if FORMAT == "fp8":
-            result = convert(widen_e4m3(stored, HAS_FP8) * factor[:, None], OPERAND)
-        elif FORMAT == "int8":
-            result = stored.to(tl.int8, bitcast=True)
-        elif tl.int8 == OPERAND:
-            # Adding 1.5 * 2^23 leaves the nearest integer in the low bits. Fusion is off, so the product is rounded.
-            result = (convert(stored, tl.float32) * factor[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, member, places, columns):
+    """One query's candidates at `places`, with -1 for those that it does not see."""
+    query = member.to(tl.int64)
+    listed = candidates[0] + batch * batch_stride + query * query_stride
+    positions = tl.load(listed + places.to(tl.int64) * candidates[1], places < columns, -1)
+    return tl.where(_is_seen(starts, ends, length, batch, query, True, positions), positions, -1)
+
+
+@triton.jit
+def _is_seen(starts, ends, length, batch, query, mask, positions):
+    after_start = positions >= per_query(starts, batch, query, mask, 0)
+    return after_start & (positions < per_query(ends, batch, query, mask, length))
+
+
+@triton.jit
+def _next_run(owners, members, begin, end):
+    """The request of query `begin`, and the end of the run of queries that share it."""
+    request = tl.sum(tl.where(members == begin, owners, 0))
+    return request, tl.min(tl.where((members > begin) & (members < end) & (owners != request), members, end))
+
+
+@triton.jit
+def _terms(dots, key_scales, weights, bias, batch, query, heads, valid, SHIFT: tl.constexpr, MAX_DOT: tl.constexpr):
+    """Each weighted ReLU. Only floats with a bias take in their key's scale here; the others leave it to the sum."""
+    weight = _per_head(weights, batch, query, heads, valid)
+    if dots.dtype == tl.int32:
+        if bias is None:
+            active = tl.maximum(dots, 0)
         else:
-            result = convert(stored, OPERAND)
+            per_step = tl.math.div_rn(tl.full(key_scales.shape, 1, tl.float32), tl.maximum(key_scales, _MIN_KEY_SCALE))
+            exact = _per_head(bias, batch, query, heads, valid) * per_step[:, None]
+            codes = round_to_integer(tl.minimum(tl.maximum(exact, -MAX_DOT), MAX_DOT))
+            active = tl.maximum(dots + codes, 0) - tl.maximum(codes, 0)
+        result = (active >> SHIFT) * weight
+    else:
+        if bias is not None:
+            dots = dots * key_scales[:, None] + convert(_per_head(bias, batch, query, heads, valid), tl.float32)
+        # This ReLU is exact, and turns -inf into NaN where max would hide it.
+        result = (0.5 * dots + 0.5 * tl.abs(dots)) * convert(weight, tl.float32)
     return result
+
+
+@triton.jit
+def _per_head(tensor, batch, query, heads, valid):
+    return tl.load(tensor[0] + batch * tensor[1] + query * tensor[2] + heads * tensor[3], valid, 0)
+
+
+@triton.jit
+def _sum_heads(terms, BLOCK_HEADS: tl.constexpr):
+    return tl.sum(tl.reshape(terms, [terms.shape[0], terms.shape[1] // BLOCK_HEADS, BLOCK_HEADS]), 2)
+
+
+@triton.jit
+def _finite_or_lowest(scores, keep):
+    return tl.where(keep & (magnitude_bits(scores) < 0x7F800000), scores, -INF)

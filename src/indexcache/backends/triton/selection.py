@@ -11,15 +11,18 @@ import triton.language as tl
 from indexcache.backends.triton.keys import per_query
 from indexcache.backends.triton.numbers import convert, magnitude_bits
 
-_NONE = tl.constexpr(-0x7F800000)  # the rank of a score that cannot be chosen
+_NONE = tl.constexpr(-0x7F800000)  # the sort key of a score that cannot be chosen
+_ROW_STRIDES = ("batch_stride", "query_stride")
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "pieces", "offset", "listed"])
+@triton.jit(do_not_specialize=["queries", "keys", "pieces", "offset", "listed", *_ROW_STRIDES])
 def select(
-    scores,  # address and three strides
+    scores,  # address and column stride
+    batch_stride,
+    query_stride,
     starts,
     ends,
-    candidates,  # None, or [rows, listed] positions in order, with -1 anywhere
+    winners,  # None, or [rows, listed] positions that the pieces chose, in order, with -1 anywhere
     scratch,  # None, or [programs, 2 * LANES]
     out,  # [rows, pieces, k]
     queries,
@@ -34,9 +37,9 @@ def select(
     program = tl.program_id(0).to(tl.int64)
     row = program // pieces
     batch, query = row // queries, row % queries
-    source, out = (scores[0] + batch * scores[1] + query * scores[2], scores[3]), out + program * k
-    if candidates is not None:
-        _select(source, candidates + row * listed, 0, listed, k, offset, out, BLOCK)
+    source, out = (scores[0] + batch * batch_stride + query * query_stride, scores[1]), out + program * k
+    if winners is not None:
+        _select(source, winners + row * listed, 0, listed, k, offset, out, BLOCK)
     else:
         begin = tl.minimum(tl.maximum(per_query(starts, batch, query, True, 0), 0), keys)
         end = tl.minimum(tl.maximum(per_query(ends, batch, query, True, keys), begin), keys)
@@ -56,23 +59,25 @@ def select(
                 _select(source, None, first, count, k, offset, out, BLOCK)
 
 
-@triton.jit(do_not_specialize=["queries", "offset"])
-def sort(scores, chosen, out, queries, k, offset, BLOCK: tl.constexpr, OTHERS: tl.constexpr):
+@triton.jit(do_not_specialize=["queries", "offset", *_ROW_STRIDES])
+def sort(
+    scores, batch_stride, query_stride, chosen, out, queries, k, offset, BLOCK: tl.constexpr, OTHERS: tl.constexpr
+):
     """Orders rows of `chosen` best first. An entry's place is the number of entries that come before it."""
     row, mine = tl.program_id(0).to(tl.int64) // tl.cdiv(k, BLOCK), tl.program_id(0) % tl.cdiv(k, BLOCK) * BLOCK
-    source = (scores[0] + row // queries * scores[1] + row % queries * scores[2], scores[3])
-    positions, ranks = _load(source, chosen + row * k, 0, mine, k, BLOCK)
+    source = (scores[0] + row // queries * batch_stride + row % queries * query_stride, scores[1])
+    positions, sort_keys = _load(source, chosen + row * k, 0, mine, k, BLOCK)
     places, ahead = mine + tl.arange(0, BLOCK), tl.zeros([BLOCK, OTHERS], tl.int32)
     for start in range(0, k, OTHERS):
         others = _load(source, chosen + row * k, 0, start, k, OTHERS)[1]
         earlier = (start + tl.arange(0, OTHERS)) < places[:, None]
-        ahead += (others + earlier.to(tl.int32) > ranks[:, None]).to(tl.int32)
+        ahead += (others + earlier.to(tl.int32) > sort_keys[:, None]).to(tl.int32)
     tl.store(out + row * k + tl.sum(ahead, 1), tl.where(positions >= 0, positions + offset, -1), places < k)
 
 
 @triton.jit
 def _load(source, listed, first, start, count, BLOCK: tl.constexpr):
-    """Positions, and integers that order as their scores do, with -0 equal to +0."""
+    """Positions, and their sort keys: integers that order as their scores do, with -0 equal to +0."""
     places = start + tl.arange(0, BLOCK)
     if listed is None:
         positions, valid = first + places, places < count
@@ -81,8 +86,8 @@ def _load(source, listed, first, start, count, BLOCK: tl.constexpr):
         valid = positions >= 0
     values = convert(tl.load(source[0] + positions.to(tl.int64) * source[1], valid, 0), tl.float32)
     size = magnitude_bits(values)
-    ranks = tl.where(values.to(tl.int32, bitcast=True) < 0, -size, size)
-    return positions, tl.where(valid & (size < 0x7F800000), ranks, _NONE)
+    sort_keys = tl.where(values.to(tl.int32, bitcast=True) < 0, -size, size)
+    return positions, tl.where(valid & (size < 0x7F800000), sort_keys, _NONE)
 
 
 @triton.jit
@@ -98,8 +103,8 @@ def _shortlist(source, first, count, k, out, LANES: tl.constexpr, BLOCK: tl.cons
 
     kept = 0
     for start in range(0, count, BLOCK):
-        positions, ranks = _load(source, None, first, start, count, BLOCK)
-        keep = ((ranks >= floor) & (ranks > _NONE)).to(tl.int32)
+        positions, sort_keys = _load(source, None, first, start, count, BLOCK)
+        keep = ((sort_keys >= floor) & (sort_keys > _NONE)).to(tl.int32)
         places = kept + tl.cumsum(keep, 0) - 1
         tl.store(out + places, positions, (keep > 0) & (places < 2 * LANES))
         kept += tl.sum(keep)
@@ -108,7 +113,7 @@ def _shortlist(source, first, count, k, out, LANES: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _select(source, listed, first, count, k, offset, out, BLOCK: tl.constexpr):
-    """Finds the k-th best rank a byte at a time, and then writes those above it and the first that tie with it."""
+    """Finds the k-th best sort key a byte at a time, then writes those above it and the first that tie with it."""
     cut, ties, digits = tl.full([], _NONE, tl.int32), k + tl.zeros([], tl.int32), tl.arange(0, 256)
     if count > k:
         cut = tl.zeros([], tl.int32)  # with the sign bit flipped, so that its bytes order it
@@ -126,11 +131,12 @@ def _select(source, listed, first, count, k, offset, out, BLOCK: tl.constexpr):
 
     above, tied = 0, 0
     for start in range(0, count, BLOCK):
-        positions, ranks = _load(source, listed, first, start, count, BLOCK)
-        marks = (ranks > cut).to(tl.int32) + ((ranks == cut).to(tl.int32) << 16)  # one scan counts both
+        positions, sort_keys = _load(source, listed, first, start, count, BLOCK)
+        marks = (sort_keys > cut).to(tl.int32) + ((sort_keys == cut).to(tl.int32) << 16)  # one scan counts both
         before, total = tl.cumsum(marks, 0) - marks, tl.sum(marks)
         places = above + (before & 0xFFFF) + tl.minimum(tied + (before >> 16), ties)
-        tl.store(out + places, positions + offset, (ranks > cut) | ((ranks == cut) & (tied + (before >> 16) < ties)))
+        is_chosen = (sort_keys > cut) | ((sort_keys == cut) & (tied + (before >> 16) < ties))
+        tl.store(out + places, positions + offset, is_chosen)
         above, tied = above + (total & 0xFFFF), tl.minimum(tied + (total >> 16), ties)
     for start in range(above + tied, k, BLOCK):
         tl.store(out + start + tl.arange(0, BLOCK), -1, start + tl.arange(0, BLOCK) < k)
