@@ -27,7 +27,10 @@ def fill_scores(score: Score, indexer: Indexer, out: Tensor, scratch_bytes: int)
 def select_in_blocks(
     score: Score, topk: Topk, indexer: Indexer, best_first: bool, offset: int, out: Tensor, scratch_bytes: int
 ) -> None:
-    for rows in row_blocks(out, scratch_bytes // (4 * max(indexer.columns, indexer.q[0, 0].numel()))):
+    max_rows = scratch_bytes // (4 * max(indexer.columns, indexer.q[0, 0].numel()))
+    if max_rows > 16:
+        max_rows -= max_rows % 16  # Triton compiles again when a block's inputs start at another alignment
+    for rows in row_blocks(out, max_rows):
         part, chosen = indexer.part(*rows), out[rows]
         scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
         score(part, scores)

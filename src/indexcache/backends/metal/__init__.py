@@ -19,6 +19,7 @@ from indexcache.cache.keys import Keys
 
 DEVICE_TYPE = "mps"
 SCRATCH_BYTES = 64 << 20
+_ENOUGH_THREADGROUPS = 512  # to fill the device
 
 _FILES = ("tensors", "keys", "queries", "products", "scores", "topk", "attention")
 # These mirror constants in the kernels.
@@ -96,8 +97,10 @@ def _score(indexer: Indexer, out: Tensor) -> None:
     group_heads, tiles = head_count // keys.groups, math.ceil(indexer.columns / _TILE_KEYS)
     kernel, slots = ("score", _round_up(head_count, 8)) if keys.groups == 1 else ("score_groups", group_heads)
     heads = _Heads(keys.groups, group_heads, slots)
-    # Larger blocks decode each key less often, and smaller ones fill the device.
-    block_queries = max(1, min(_MAX_BLOCK_QUERIES, batch * queries * tiles // 512)) if indexer.candidates is None else 1
+    block_queries = 1
+    if indexer.candidates is None:
+        # Larger blocks decode each key less often, and smaller ones fill the device.
+        block_queries = max(1, min(_MAX_BLOCK_QUERIES, batch * queries * tiles // _ENOUGH_THREADGROUPS))
 
     limits = indexer.starts, indexer.ends, indexer.candidates
     call = [*_describe(*limits), *_describe_keys(keys), *heads, batch * queries, queries, indexer.columns]

@@ -1,10 +1,13 @@
-"""Indexer scores. Keys lie along the rows of each product, and heads along its columns.
+"""Indexer scores.
 
-With one group of keys, a program of `score` decodes a tile of them, keeps it, and streams queries past it. Several
-groups would not fit in registers, and have too few heads each to fill a product. So a program of `score_groups` goes
-through the groups, and each product holds one group's heads of several queries.
+With one group of keys, a program of `score` decodes a tile of them, keeps it, and streams queries past it. Each query
+has a product of its own, with keys along the rows, so the sum over its heads stays almost wholly within a thread.
 
-A tile's shape depends only on the model's sizes, and every column is summed in the same way. A score therefore has the
+Several groups would not fit in registers, and have too few heads each to fill a product. So a program of
+`score_groups` goes through the groups, and each product holds one group's heads of several queries. Heads lie along
+the rows there, where a thread needs the weights of only a few, and they are summed across threads once, at the end.
+
+A tile's shape depends only on the model's sizes, and every query in it is summed in the same way. So a score has the
 same bits in prefill, in decode and among candidates, where a program takes one query and gathers its keys.
 """
 
@@ -98,9 +101,8 @@ def score(
                         )
                         part = convert(load_columns(rows, heads < HEADS, q[4], at, WIDTH, HEAD_DIM), OPERAND)
                         dots = dot(more, tl.trans(part), dots)
-                total += tl.sum(
-                    _terms(dots, after, weights, bias, batch, query, heads, heads < HEADS, SHIFT, MAX_DOT), 1
-                )
+                entries = batch, query, heads, heads < HEADS
+                total += tl.sum(_terms(dots, after[:, None], weights, bias, entries, SHIFT, MAX_DOT), 1)
 
             row = batch * queries + query
             scores = total.to(tl.float32)
@@ -144,7 +146,7 @@ def score_groups(
     SHIFT: tl.constexpr,
     MAX_DOT: tl.constexpr,
     KEYS: tl.constexpr,
-    QUERIES: tl.constexpr,  # in a product, with BLOCK_HEADS columns each
+    QUERIES: tl.constexpr,  # in a product, with BLOCK_HEADS rows each
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
@@ -163,46 +165,52 @@ def score_groups(
         positions = _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
         begin, end = first, first + 1
 
-    # The query and the head of each column of a product.
-    lanes = tl.arange(0, QUERIES * BLOCK_HEADS)
-    lane_queries, lane_heads = first + lanes // BLOCK_HEADS, lanes % BLOCK_HEADS
-    rows = batch * queries + members
+    # The query and the head of each row of a product.
+    lines = tl.arange(0, QUERIES * BLOCK_HEADS)
+    line_queries, line_heads = (first + lines // BLOCK_HEADS).to(tl.int64), lines % BLOCK_HEADS
+    queries_down = members.to(tl.int64)[:, None]
+    rows = batch * queries + queries_down
+    is_written = ((members >= begin) & (members < end))[:, None]
 
+    results = tl.zeros([QUERIES, KEYS], tl.float32)
     while begin < end:
         request, stop = _next_run(owners, members, begin, end)
         page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
-        in_run = (members >= begin) & (members < stop)
-        scores = tl.zeros([KEYS, QUERIES], tl.float32)
-        terms = tl.zeros([KEYS, QUERIES * BLOCK_HEADS], tl.int32 if tl.int8 == OPERAND else tl.float32)
+        in_run = ((members >= begin) & (members < stop))[:, None]
+        scores = tl.zeros([QUERIES, KEYS], tl.float32)
+        terms = tl.zeros([QUERIES * BLOCK_HEADS, KEYS], tl.int32 if tl.int8 == OPERAND else tl.float32)
 
         for group in range(GROUPS):
             data = data_of(pages, page, token) + tl.cast(group, tl.int64) * pages[3]
             before, after = index_key_factors(data, None, exists, pages[4], None, OPERAND, HEAD_DIM, WIDTH)
             for head in range(0, group_heads, BLOCK_HEADS):
-                query, heads = lane_queries.to(tl.int64), (group * group_heads + head + lane_heads).to(tl.int64)
-                valid = (lane_queries >= begin) & (lane_queries < stop) & (head + lane_heads < group_heads)
-                q_rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
+                heads = (group * group_heads + head + line_heads).to(tl.int64)
+                valid = (line_queries >= begin) & (line_queries < stop) & (head + line_heads < group_heads)
+                q_rows = q[0] + batch * q[1] + line_queries * q[2] + heads * q[3]
                 dots = tl.zeros(terms.shape, terms.dtype)
                 for at in range(0, HEAD_DIM, WIDTH):
                     keys = load_index_keys(
                         data, None, exists, pages[4], before, at, None, OPERAND, HEAD_DIM, WIDTH, False
                     )
                     part = convert(load_columns(q_rows, valid, q[4], at, WIDTH, HEAD_DIM), OPERAND)
-                    dots = dot(keys, tl.trans(part), dots)
-                terms += _terms(dots, after, weights, bias, batch, query, heads, valid, SHIFT, MAX_DOT)
+                    dots = dot(part, tl.trans(keys), dots)
+                entries = batch, line_queries[:, None], heads[:, None], valid[:, None]
+                terms += _terms(dots, after[None, :], weights, bias, entries, SHIFT, MAX_DOT)
             if tl.int8 == OPERAND:  # each group's keys have their own scale
                 totals = _sum_heads(terms, BLOCK_HEADS).to(tl.float32)
-                scores += totals * tl.load(query_scales + rows, in_run, 0) * after[:, None]
+                scores += totals * tl.load(query_scales + rows, in_run, 0) * after
                 terms = tl.zeros(terms.shape, terms.dtype)
 
         if tl.int8 != OPERAND:
             scores = _sum_heads(terms, BLOCK_HEADS)
-        if offsets is not None:
-            scores += tl.load(offsets + rows, in_run, 0)
-        keep = exists[:, None] & _is_seen(starts, ends, length, batch, members.to(tl.int64), in_run, positions[:, None])
-        written = (places < columns)[:, None] & in_run
-        tl.store(out + rows * columns + places[:, None], _finite_or_lowest(scores, keep), written)
+        results = tl.where(in_run, tl.where(exists, scores, -INF), results)
         begin = stop
+
+    # Inside the loop, the addresses of this store would be hoisted, and spill.
+    if offsets is not None:
+        results += tl.load(offsets + rows, is_written, 0)
+    keep = _is_seen(starts, ends, length, batch, queries_down, is_written, positions)
+    tl.store(out + rows * columns + places, _finite_or_lowest(results, keep), is_written & (places < columns))
 
 
 @triton.jit
@@ -236,34 +244,35 @@ def _next_run(owners, members, begin, end):
 
 
 @triton.jit
-def _terms(dots, key_scales, weights, bias, batch, query, heads, valid, SHIFT: tl.constexpr, MAX_DOT: tl.constexpr):
+def _terms(dots, key_scales, weights, bias, entries, SHIFT: tl.constexpr, MAX_DOT: tl.constexpr):
     """Each weighted ReLU. Only floats with a bias take in their key's scale here; the others leave it to the sum."""
-    weight = _per_head(weights, batch, query, heads, valid)
+    weight = _per_head(weights, entries)
     if dots.dtype == tl.int32:
         if bias is None:
             active = tl.maximum(dots, 0)
         else:
             per_step = tl.math.div_rn(tl.full(key_scales.shape, 1, tl.float32), tl.maximum(key_scales, _MIN_KEY_SCALE))
-            exact = _per_head(bias, batch, query, heads, valid) * per_step[:, None]
+            exact = _per_head(bias, entries) * per_step
             codes = round_to_integer(tl.minimum(tl.maximum(exact, -MAX_DOT), MAX_DOT))
             active = tl.maximum(dots + codes, 0) - tl.maximum(codes, 0)
         result = (active >> SHIFT) * weight
     else:
         if bias is not None:
-            dots = dots * key_scales[:, None] + convert(_per_head(bias, batch, query, heads, valid), tl.float32)
+            dots = dots * key_scales + convert(_per_head(bias, entries), tl.float32)
         # This ReLU is exact, and turns -inf into NaN where max would hide it.
         result = (0.5 * dots + 0.5 * tl.abs(dots)) * convert(weight, tl.float32)
     return result
 
 
 @triton.jit
-def _per_head(tensor, batch, query, heads, valid):
+def _per_head(tensor, entries):
+    batch, query, heads, valid = entries
     return tl.load(tensor[0] + batch * tensor[1] + query * tensor[2] + heads * tensor[3], valid, 0)
 
 
 @triton.jit
 def _sum_heads(terms, BLOCK_HEADS: tl.constexpr):
-    return tl.sum(tl.reshape(terms, [terms.shape[0], terms.shape[1] // BLOCK_HEADS, BLOCK_HEADS]), 2)
+    return tl.sum(tl.reshape(terms, [terms.shape[0] // BLOCK_HEADS, BLOCK_HEADS, terms.shape[1]]), 1)
 
 
 @triton.jit

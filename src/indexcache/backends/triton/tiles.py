@@ -17,12 +17,12 @@ class Tiles(NamedTuple):
     has_fp8: bool  # whether it converts e4m3 itself
     programs: int  # enough to fill the device
     fp32: Tile = Tile(16, 16, 8, 1)  # multiplied without tensor cores, which would round it
-    grouped_scores: Tile = Tile(128, 64, 8, 2)  # its heads are those of several queries
+    grouped_scores: Tile = Tile(64, 64, 8, 2)  # its heads are those of several queries
     separate_values: Tile = Tile(64, 16, 4, 2)  # attention, with this many keys if a key and its value have 256 columns
 
 
 _SMALL_MEMORY = Tiles(Tile(128, 64, 8, 2), Tile(32, 16, 4, 1), Tile(16, 16, 8, 2), True, 256)
-_UNPIPELINED = {"grouped_scores": Tile(128, 64, 4, 1), "separate_values": Tile(64, 16, 4, 1)}
+_UNPIPELINED = {"grouped_scores": Tile(64, 64, 4, 1), "separate_values": Tile(64, 16, 4, 1)}
 _LONG, _SHORT = Tile(512, 64, 4, 1), Tile(128, 64, 4, 1)  # the interpreter's time goes on each step, whatever its size
 _TILES = {
     "sm_80": Tiles(Tile(128, 64, 8, 3), Tile(32, 32, 8, 2), Tile(16, 16, 8, 2), False, 256),
