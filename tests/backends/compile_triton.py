@@ -88,13 +88,18 @@ CASES = {
     "attention, fp32": partial(attend, heads=64, head_dim=576, k=512, dtype=torch.float32),
     "attention, V3.2 pages": partial(attend, heads=128, head_dim=576, k=2048, format="fp8_ds_mla"),
     "attention, V4 pages": partial(attend, heads=64, head_dim=512, k=640, format="fp8_v4"),
-    "grouped scores, SmolLM2": partial(score_groups, heads=9, groups=3, head_dim=64),
     "grouped scores, Qwen3": partial(score_groups, heads=16, groups=8, head_dim=128),
+    "grouped attention, Qwen3": partial(attend_groups, heads=16, groups=8, head_dim=128, k=512),
+}
+# A kernel takes about two seconds to compile. So without a WORD, these are left to the NVIDIA GPU with the least shared
+# memory and to one with asynchronous products.
+THOROUGH = ("sm_86", "sm_90")
+MORE_CASES = {
+    "grouped scores, SmolLM2": partial(score_groups, heads=9, groups=3, head_dim=64),
     "grouped scores, Qwen3 in int8": partial(score_groups, heads=16, groups=8, head_dim=128, int8=True),
     "grouped scores, 24 heads of 256": partial(score_groups, heads=24, groups=2, head_dim=256),
     "grouped scores, candidates": partial(score_groups, heads=12, groups=1, head_dim=128, candidates=16_384),
     "grouped attention, SmolLM2": partial(attend_groups, heads=9, groups=3, head_dim=64, k=256),
-    "grouped attention, Qwen3": partial(attend_groups, heads=16, groups=8, head_dim=128, k=512),
     "grouped attention, 24 heads of 256": partial(attend_groups, heads=24, groups=2, head_dim=256, k=2048),
 }
 
@@ -123,7 +128,8 @@ def report(case, target, kernel, programs, like, *arguments, **options):
 def main(architecture, word=""):
     is_amd = architecture.startswith("gfx")
     target = GPUTarget("hip", architecture, 64) if is_amd else GPUTarget("cuda", int(architecture[3:]), 32)
-    for case, run in CASES.items():
+    cases = CASES | MORE_CASES if word or architecture in THOROUGH else CASES
+    for case, run in cases.items():
         if word in case:
             launch._launch = partial(report, case, target)
             run(architecture)
