@@ -72,12 +72,8 @@ def score(
     places, members = first_column + tl.arange(0, KEYS), first + tl.arange(0, MAX_QUERIES)
     is_member = members < tl.minimum(first + block_queries, queries)
     owners = per_query(requests, batch, members.to(tl.int64), is_member, batch)
-    if candidates is None:
-        positions = places
-        begin, end = _queries_that_see(starts, ends, length, batch, members, is_member, first_column, KEYS)
-    else:
-        positions = _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
-        begin, end = first, first + 1
+    begin, end = _queries_to_score(candidates, starts, ends, length, batch, members, is_member, first_column, KEYS)
+    positions = _positions(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
 
     while begin < end:
         request, stop = _next_run(owners, members, begin, end)
@@ -158,12 +154,8 @@ def score_groups(
     places, members = first_column + tl.arange(0, KEYS), first + tl.arange(0, QUERIES)
     is_member = members < tl.minimum(first + block_queries, queries)
     owners = per_query(requests, batch, members.to(tl.int64), is_member, batch)
-    if candidates is None:
-        positions = places
-        begin, end = _queries_that_see(starts, ends, length, batch, members, is_member, first_column, KEYS)
-    else:
-        positions = _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
-        begin, end = first, first + 1
+    begin, end = _queries_to_score(candidates, starts, ends, length, batch, members, is_member, first_column, KEYS)
+    positions = _positions(candidates, batch_stride, query_stride, starts, ends, length, batch, first, places, columns)
 
     # The query and the head of each row of a product.
     lines = tl.arange(0, QUERIES * BLOCK_HEADS)
@@ -214,20 +206,25 @@ def score_groups(
 
 
 @triton.jit
-def _queries_that_see(starts, ends, length, batch, members, is_member, first_key, KEYS: tl.constexpr):
-    """The first of the queries that see some key of a tile, and one past the last."""
-    sees = is_member & (per_query(starts, batch, members.to(tl.int64), is_member, 0) < first_key + KEYS)
-    sees &= per_query(ends, batch, members.to(tl.int64), sees, length) > first_key
-    return tl.min(tl.where(sees, members, 0x7FFFFFFF)), tl.max(tl.where(sees, members + 1, 0))
+def _queries_to_score(candidates, starts, ends, length, batch, members, is_member, first_column, KEYS: tl.constexpr):
+    """The first of the queries that need a tile, and one past the last. Without candidates, they must see a key."""
+    needs = is_member
+    if candidates is None:
+        needs &= per_query(starts, batch, members.to(tl.int64), needs, 0) < first_column + KEYS
+        needs &= per_query(ends, batch, members.to(tl.int64), needs, length) > first_column
+    return tl.min(tl.where(needs, members, 0x7FFFFFFF)), tl.max(tl.where(needs, members + 1, 0))
 
 
 @triton.jit
-def _gather(candidates, batch_stride, query_stride, starts, ends, length, batch, member, places, columns):
-    """One query's candidates at `places`, with -1 for those that it does not see."""
-    query = member.to(tl.int64)
-    listed = candidates[0] + batch * batch_stride + query * query_stride
-    positions = tl.load(listed + places.to(tl.int64) * candidates[1], places < columns, -1)
-    return tl.where(_is_seen(starts, ends, length, batch, query, True, positions), positions, -1)
+def _positions(candidates, batch_stride, query_stride, starts, ends, length, batch, member, places, columns):
+    """The keys whose scores go at `places`. A candidate that the query does not see is -1."""
+    positions = places
+    if candidates is not None:
+        query = member.to(tl.int64)
+        listed = candidates[0] + batch * batch_stride + query * query_stride
+        positions = tl.load(listed + places.to(tl.int64) * candidates[1], places < columns, -1)
+        positions = tl.where(_is_seen(starts, ends, length, batch, query, True, positions), positions, -1)
+    return positions
 
 
 @triton.jit
