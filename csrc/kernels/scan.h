@@ -12,19 +12,26 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
   constexpr int64_t kKeys = V * kLanes;
   const int64_t bytes = ahead.bytes, padded = heads.padded;
   const Floating<Operand> arithmetic(heads, nullptr);
-  Ahead fetching = ahead;
+  // The next block is fetched as fast as this one is read. Several streams, each in the order of memory, beat one.
+  constexpr int64_t kStreams = kKeys * sizeof(Quad) / 64, kStreamKeys = kScoreBlock / kStreams;
+  const Key* fetching = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
+  const Key* const last = fetching + kStreamKeys - 1;
+  int64_t fetched = 0;  // bytes of that key
 
   for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
     F dots[R][V];
     IC_UNROLL for (int r = 0; r < R; ++r)
       IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
     const float* query = heads.rows;
-    for (int64_t at = 0, owed = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
-      for (owed += kKeys * sizeof(Quad); owed >= bytes; owed -= bytes) fetch_some(fetching, 1);
+    for (int64_t at = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
+      IC_UNROLL for (int64_t i = 0; i < kStreams; ++i) __builtin_prefetch(fetching[i * kStreamKeys].data + fetched);
+      fetched += 64;
+      if (fetched >= bytes && fetching < last) fetched = 0, ++fetching;
       IC_UNROLL for (int v = 0; v < V; ++v) {
+        const float* words = in_register(query);
         const auto multiply = [&](F column, int word) {
           IC_UNROLL for (int r = 0; r < R; ++r)
-            dots[r][v] = Operand::multiply_add(column, (F)splat(load<int32_t>(query + r * padded + word)), dots[r][v]);
+            dots[r][v] = Operand::multiply_add(column, (F)splat(load<int32_t>(words + r * padded + word)), dots[r][v]);
         };
         F columns[4];
         load_columns([&](int lane) { return keys[first + v * kLanes + lane].data + at; }, columns);
