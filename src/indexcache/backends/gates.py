@@ -60,8 +60,6 @@ GATES = [
     Gate("triton", "Triton needs Ampere or later", architecture={f"sm_{n}" for n in range(80)}),
     Gate("triton.attention", "rows over 2,304 bytes overflow shared memory", row_bytes=range(2305, sys.maxsize)),
     Gate("metal", "SIMD-group matrices need Apple silicon", architecture={"x86_64"}),
-    Gate("triton", "it has no kernels for groups, v, bias or candidates", grouped={True}),
-    Gate("metal", "it has no kernels for groups, v, bias or candidates", grouped={True}),
 ]
 
 
