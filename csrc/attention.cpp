@@ -1,7 +1,7 @@
 // Schedules attention over latent rows, which all heads share and which hold their own values.
-// A row's valid indices are cut into segments of kSegment, each attended alone
-// and merged in order. One task may do all of a row's segments, or many tasks one each: the arithmetic
-// is the same, so a row's bits do not depend on the batch or the thread count.
+// A row's valid indices are cut into segments of kSegment, each attended alone and merged in order. One task may do
+// all of a row's segments, or many tasks one each: the arithmetic is the same, so a row's bits do not depend on the
+// batch or the thread count.
 #include "attention_output.h"
 #include "ops.h"
 
@@ -34,7 +34,8 @@ class Attention {
         split_(segments_ > 1 && bundles_ < 2 * runtime.threads && bundles_ % runtime.threads != 0),
         workers_(runtime.workers(split_ ? bundles_ * segments_ : bundles_)),
         panels_(runtime.reserve<char>(workers_, bundle_heads_ * q_.words * 4)),
-        staged_(runtime.reserve<char>(workers_, std::max(q_.scratch_bytes(bundle_heads_), kv_.scratch_bytes(kSegment)))),
+        staged_(runtime.reserve<char>(workers_,
+                                      std::max(q_.scratch_bytes(bundle_heads_), kv_.scratch_bytes(kSegment)))),
         scratch_(runtime.reserve<float>(workers_, kSegment * (bundle_heads_ + kValueTile))),
         selected_(runtime.reserve<Key>(workers_, call.indices.size[2])),
         partials_(runtime.reserve<float>(split_ ? bundles_ * segments_ : 2 * workers_,
@@ -148,8 +149,8 @@ class Attention {
 
   void finish(Bundle bundle, bool has_keys, Partial total) const {
     for (int64_t h = 0; h < bundle.heads; ++h)
-      write_head(runtime_.kernels, call_, bundle.batch, bundle.query, bundle.first_head + h, {total.max[h], total.sum[h]},
-                 has_keys ? total.values + h * total.stride : nullptr);
+      write_head(runtime_.kernels, call_, bundle.batch, bundle.query, bundle.first_head + h,
+                 {total.max[h], total.sum[h]}, has_keys ? total.values + h * total.stride : nullptr);
   }
 
   Runtime& runtime_;

@@ -24,7 +24,7 @@ struct Task {
 // The keys or the values, as rows that the kernels can read.
 struct Source {
   Keys keys;
-  int64_t columns;                              // those that are used
+  int64_t columns;                               // those that are used
   int64_t width = round_up(columns, kMaxLanes);  // those that the kernels read
   bool in_place = keys.rows.dtype != Dtype::f16 && keys.bytes() && columns == width;
 };
@@ -114,7 +114,9 @@ class GroupedAttention {
     kernels.softmax({logits_[worker], stops_[worker], plans_[worker]->stops, queries, heads, visit_rows_},
                     float(call_.scale), running_[worker], softmaxes_[worker]);
     for (int64_t i = 0; i < queries; ++i) std::fill_n(state(worker, i), heads * v_.width, 0.f);
-    pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) { kernels.add_rows(visit, weights, sums); });
+    pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) {
+      kernels.add_rows(visit, weights, sums);
+    });
 
     for (int64_t i = 0; i < queries; ++i)
       for (int64_t h = 0; h < heads; ++h)
@@ -200,7 +202,8 @@ class GroupedAttention {
     for (int64_t i = 0; i < count; ++i, logits += heads * visit_rows_, std::swap(rows, next)) {
       find_rows(std::min(i + 1, count - 1), next);
       if (!source.in_place) stage_rows(worker, source, stops[i].count, rows);
-      kernel({rows, next, stops[i].count, dtype, source.width, heads, visit_rows_}, state(worker, stops[i].query), logits);
+      const Visit visit = {rows, next, stops[i].count, dtype, source.width, heads, visit_rows_};
+      kernel(visit, state(worker, stops[i].query), logits);
     }
   }
 

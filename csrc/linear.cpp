@@ -8,7 +8,10 @@ namespace {
 Row row_of(const Tensor& tensor, int64_t number) {
   const int last = tensor.axes() - 1;
   const char* data = tensor.data;
-  for (int axis = last - 1; axis >= 0; number /= tensor.size[axis--]) data += number % tensor.size[axis] * tensor.step(axis);
+  for (int axis = last - 1; axis >= 0; --axis) {
+    data += number % tensor.size[axis] * tensor.step(axis);
+    number /= tensor.size[axis];
+  }
   return {data, tensor.size[last], tensor.step(last), tensor.dtype};
 }
 

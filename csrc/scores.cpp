@@ -202,7 +202,8 @@ void select(Runtime& runtime, const SelectCall& call) {
     const Range seen = scored_places(call.indexer, row);
     const Shortlist best = selector.find(worker, row_scores + seen.begin, seen.size());
     const Tensor& candidates = call.indexer.candidates;
-    for (int64_t i = 0, batch = row / scorer.queries, query = row % scorer.queries; candidates.data && i < best.count; ++i)
+    const int64_t batch = row / scorer.queries, query = row % scorer.queries;
+    for (int64_t i = 0; candidates.data && i < best.count; ++i)
       best.positions[i] = candidates.integer(batch, query, best.positions[i]);
     selector.write(worker, best, seen.begin, row);
   };

@@ -136,7 +136,8 @@ void weighted_sums_of(const Visit visit, const float* weights, float* sums) {
 }
 
 inline void add_rows(const Visit& visit, const float* weights, float* sums) {
-  visit.dtype == Dtype::bf16 ? weighted_sums_of<Halves>(visit, weights, sums) : weighted_sums_of<F>(visit, weights, sums);
+  if (visit.dtype == Dtype::bf16) return weighted_sums_of<Halves>(visit, weights, sums);
+  weighted_sums_of<F>(visit, weights, sums);
 }
 
 // Calls body(a vector's dot products, the lanes that count, its head's number, that head's running vector).

@@ -44,7 +44,11 @@ struct Integer {
   }
 
   static IC_INLINE I as_integers(I dot) { return dot; }
-  static IC_INLINE I add_term(I sum, I term, I weight) { return add_product(kHasBias ? term & 0xffff : term, weight, sum); }
+
+  // Only a bias makes a term negative.
+  static IC_INLINE I add_term(I sum, I term, I weight) {
+    return add_product(kHasBias ? term & kSmallBits : term, weight, sum);
+  }
 #else
   using Operand = Fp32;
   static constexpr std::uint32_t kKeyFlip = 0;
@@ -73,7 +77,8 @@ struct Integer {
 
   static void prepare(const Query& query, float* scratch, const Heads& out) {
     const int64_t count = query.weights.size, padded = round_up(count, kMaxLanes);
-    float *weights = scratch, *bias = weights + padded, *lifts = bias + padded, *wide = lifts + padded;
+    float *weights = scratch, *bias = weights + padded;
+    float *lifts = bias + padded, *wide = lifts + padded;  // a lift is weight * relu(bias)
     Fp32::stage(query.weights, (char*)weights);
     if (kHasBias) Fp32::stage(query.bias, (char*)bias);
     Row head = query.first_head;
@@ -82,7 +87,7 @@ struct Integer {
       float* row = out.rows + slot * out.padded;
       const float scale = encode(head, (char*)row, wide);
       out.terms[slot] = {0, kHasBias ? bias_steps(bias[h], scale) : 0, 0, start_of(row, out.head_dim)};
-      if (kHasBias) lifts[h] = weights[h] * (bias[h] > 0 ? bias[h] + (bias[h] - bias[h]) : bias[h] - bias[h]);
+      if (kHasBias) lifts[h] = __builtin_isfinite(bias[h]) ? weights[h] * (bias[h] > 0 ? bias[h] : 0) : bias[h];
       weights[h] *= scale;
     }
     const float levels = min(32767, 65535 / count);

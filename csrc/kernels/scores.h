@@ -59,7 +59,9 @@ struct Floating {
   Floating(const Heads&, const float* /*key_scales*/) {}
   IC_INLINE F start(const Term& term) const { return splat(term.bias); }
   // x - x is 0 for a finite x and NaN otherwise, so ReLU does not hide a dot product of -inf.
-  IC_INLINE F add(F sum, F dot, const Term& term, int) const { return fma(max(dot, dot - dot), splat(term.weight), sum); }
+  IC_INLINE F add(F sum, F dot, const Term& term, int /*vector*/) const {
+    return fma(max(dot, dot - dot), splat(term.weight), sum);
+  }
   IC_INLINE F total(F sum, F key_scales, float) const { return sum * key_scales; }
 };
 

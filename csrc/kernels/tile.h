@@ -57,7 +57,8 @@ IC_INLINE void dot_tile(F (&dots)[R][V], const char* const* rows, const char* co
 // Four neighbouring words of kLanes rows, which start at row(lane), as one vector for each word.
 template <class RowAt>
 IC_INLINE void load_columns(RowAt row, F (&columns)[4]) {
-  IC_UNROLL for (int i = 0; i < 4; ++i) columns[i] = join_quads([&](int quad) { return load<Quad>(row(4 * quad + i)); });
+  IC_UNROLL for (int i = 0; i < 4; ++i)
+    columns[i] = join_quads([&](int quad) { return load<Quad>(row(4 * quad + i)); });
   transpose_quads(columns);
 }
 

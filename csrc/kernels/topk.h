@@ -60,9 +60,10 @@ inline int32_t cut_list(Shortlist& list, int64_t k) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const I sort_key = load<I>(sort_keys + i), position = load<I>(positions + i);
     unsigned keep = greater(sort_key, splat(cut.sort_key));
-    if (ties > 0)
-      for (unsigned tied = greater(sort_key, splat(cut.sort_key - 1)) & ~keep; tied && ties > 0; tied &= tied - 1, --ties)
-        keep |= tied & -tied;
+    if (ties > 0) {
+      unsigned tied = greater(sort_key, splat(cut.sort_key - 1)) & ~keep;
+      for (; tied && ties > 0; tied &= tied - 1, --ties) keep |= tied & -tied;
+    }
     compress(sort_keys + kept, sort_key, keep);
     compress(positions + kept, position, keep);
     kept += count_bits(keep);

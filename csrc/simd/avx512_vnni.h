@@ -13,7 +13,8 @@ IC_INLINE I dot_quads(I keys, I query, I sum) {
   return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)keys, (__m512i)query);
 }
 
-// sum + small * weight, for a `small` below 2^15 and a weight that fits in 16 bits.
+// sum + small * weight, where both fit in 16 bits. A negative `small` must be cut to kSmallBits.
+constexpr int32_t kSmallBits = 0xffff;
 IC_INLINE I add_product(I small, I weight, I sum) {
   return (I)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)small, (__m512i)weight);
 }

@@ -8,6 +8,7 @@
 namespace ic::IC_ISA {
 
 constexpr int kKeyBias = 0;
+constexpr int32_t kSmallBits = -1;  // those of a negative `small` that add_product takes
 
 IC_INLINE I dot_quads(I keys, I query, I sum) {
   return (I)vdotq_s32((int32x4_t)sum, (int8x16_t)keys, (int8x16_t)query);

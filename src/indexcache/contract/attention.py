@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled, threads
+from indexcache.contract.target import (
+    FLOATS,
+    Target,
+    case,
+    expect,
+    expect_dtype,
+    expect_same,
+    expect_within,
+    scrambled,
+    threads,
+)
 from indexcache.ops import sparse_attention
 
 
@@ -62,11 +72,12 @@ def infinite_inputs(run: Target) -> None:
     inf, nan = math.inf, math.nan
     kv = torch.tensor([[2.0, 3, 0], [4, 5, inf], [6, 7, -inf], [inf, 9, -inf], [8, 9, 2.0**100]])
     rows = [[0, 1], [0, 2], [2, 2], [0, 3], [3, -1], [0, 4]]
-    for dtype, gap in ((torch.float32, 0), (torch.bfloat16, 600)):  # the gap parts the two into segments
+    # A gap parts the two keys into segments.
+    for dtype, gap, v in ((torch.float32, 0, None), (torch.bfloat16, 600, None), (torch.float32, 70, kv)):
         indices = torch.tensor([[first, *[2] * gap, second] for first, second in rows])
         q = torch.tensor([2.0**-120, 0, 2.0**100]).expand(len(rows), 1, 3).clone()
         q[3:5, 0, 0] = -1
-        out, lse = run(sparse_attention, q.to(dtype), kv.to(dtype), indices, scale=1.0, v_dim=2)
+        out, lse = run(sparse_attention, q.to(dtype), kv.to(dtype), indices, v=v, scale=1.0, v_dim=2)
         expect(out[:, 0].float(), [[nan, nan], [2, 3], [0, 0], [nan, 3], [nan, 0], [nan, nan]])
         expect(lse[:, 0].round(), [nan, 0, -inf, -2, -inf, nan])
 
@@ -150,6 +161,7 @@ def _check(run: Target, q: Tensor, kv: Tensor, indices: Tensor, **options: Any) 
     for rows, chosen in zip(kv, indices, strict=True):
         rows[~torch.isin(torch.arange(len(rows)), chosen.contiguous())] = math.nan  # no other row may be read
     found = run(sparse_attention, q, kv, indices, **options)
-    expect(torch.tensor([found[0].dtype == q.dtype, found[1].dtype == torch.float32]), [True, True])
+    expect_dtype(found[0], q.dtype)
+    expect_dtype(found[1], torch.float32)
     expect_within(found[0], out, out_margin)
     expect_within(found[1], lse, lse_margin)

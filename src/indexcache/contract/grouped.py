@@ -16,6 +16,7 @@ from indexcache.contract.target import (
     Target,
     case,
     expect,
+    expect_dtype,
     expect_same,
     expect_within,
     random_bounds,
@@ -77,6 +78,7 @@ def random_scores(run: Target) -> None:
     for rng in run.trials(48):
         q, k, weights, options = _random_indexer(run, rng)
         found = run(index_scores, *(scrambled(x, rng) for x in (q, k, weights)), **options)
+        expect_dtype(found, torch.float32)
         expect_within(found, *formulas.scores(q, k, weights, **options))
         _check_the_rest(run, rng, (q, k, weights), options, found)
 
@@ -126,6 +128,7 @@ def random_attention(run: Target) -> None:
             rows[~named] = math.nan  # no other row may be read
         inputs = (scrambled(x, rng) for x in (q, k, indices))
         found = run(sparse_attention, *inputs, v=None if v is None else scrambled(v, rng), **options)
+        expect_dtype(found[0], dtype)
         expect_within(found[0], out, out_margin)
         expect_within(found[1], lse, lse_margin)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled
+from indexcache.contract.target import FLOATS, Target, case, expect_dtype, expect_same, expect_within, scrambled
 from indexcache.ops.linear import linear
 
 
@@ -22,7 +22,7 @@ def random_layers(run: Target) -> None:
             bias = scrambled(torch.randn(outputs).to(dtype), rng)
         if run.backend in ("cpu", "reference"):
             found = run(_op, scrambled(x, rng), weight, bias)
-            expect(found[..., :0], x[..., :0])
+            expect_dtype(found, dtype)
             expect_within(found, *formulas.linear(x, weight, bias))
         elif not heads:  # the other back ends leave it to torch
             by_torch = functional.linear(run.place(x), run.place(weight), run.place(bias))

@@ -75,6 +75,11 @@ def expect(actual: Tensor, expected: Any) -> None:
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def expect_dtype(actual: Tensor, dtype: torch.dtype) -> None:
+    if actual.dtype != dtype:
+        raise AssertionError(f"the result has dtype {actual.dtype}, not {dtype}")
+
+
 def expect_same(actual: Tensor, expected: Tensor, what: str = "the result") -> None:
     """Equal bits."""
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]

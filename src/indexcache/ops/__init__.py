@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from indexcache.ops import arguments, attention, autograd, indexing, paged
+from indexcache.ops import arguments, attention, autograd, indexing, linear, paged
 from indexcache.ops.library import can_skip_dispatcher
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
@@ -22,6 +22,7 @@ indexing.register()
 attention.register()
 autograd.register()
 paged.register()
+linear.register()
 _ops = torch.ops.indexcache
 
 

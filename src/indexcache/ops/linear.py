@@ -18,7 +18,7 @@ from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
 
 __all__ = ["MIN_WEIGHTS", "linear", "per_head"]
 
-MIN_WEIGHTS = 1 << 18  # below this, the call costs more than it saves
+MIN_WEIGHTS = 1 << 18  # 576 x 576 is just above it; for a smaller matrix, the call costs more than it saves
 
 _MAX_TOKENS = 4  # kMaxVectors in csrc/kernels.h
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -53,6 +53,11 @@ def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tens
         return _run(x, matrices, None)
     by_head = x.flatten(0, 1).transpose(0, 1)
     return torch.bmm(by_head, matrices.mT).transpose(0, 1).unflatten(0, x.shape[:2])
+
+
+def register() -> None:
+    define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
+    LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
 
 
 class Linear(NamedTuple):
@@ -116,18 +121,17 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     x_shape, shape, dtype = x.shape, weight.shape, x.dtype
     if dtype not in _DTYPES or weight.dtype != dtype or not (x.is_cpu and weight.is_cpu):
         return "x and weight must be on the CPU, and both fp32 or both bf16"
-    if not 2 <= len(shape) <= len(x_shape) + 1 <= 5 or len(shape) > 3 or not 0 < weight.numel() <= arguments.INT32_MAX:
-        return "weight must be [out,in] or [H,out,in] with 1 to 2^31 elements, and x must have up to four axes"
+    if len(shape) not in (2, 3) or not 0 < weight.numel() <= arguments.INT32_MAX:
+        return "weight must be [out,in] or [H,out,in], with at least one element and fewer than 2^31"
+    if not len(shape) - 1 <= len(x_shape) <= 4:
+        return "x must be [...,in] or [...,H,in], with at most four axes"
     if x_shape[-1] != shape[-1] or (len(shape) == 3 and x_shape[-2] != shape[0]):
         return "x must be [...,in] or [...,H,in] to match weight"
-    if not 0 < x.numel() * shape[-2] <= _MAX_TOKENS * weight.numel():
+    token_elements = weight.numel() // shape[-2]
+    if not 0 < x.numel() <= _MAX_TOKENS * token_elements:
         return "x must hold one to four tokens"
     if bias is not None and (bias.dtype != dtype or not bias.is_cpu or bias.shape != shape[-2:-1]):
         return "bias must be [out], with the dtype and device of x"
     if weight.stride(-1) != 1 and (weight.stride(-2) != 1 or bias is not None):
         return "weight must have contiguous rows, or contiguous columns and no bias"
     return None
-
-
-define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
-LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
