@@ -1,7 +1,15 @@
-"""English text that every Python installation has: the topics of its built-in help."""
+"""What the demo and the benchmark run on: a small real model, and English text that every Python installation has."""
+
+from indexcache.pattern import Pattern
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEMO_TOP_K = 256
+# Found by: indexcache search HuggingFaceTB/SmolLM2-135M --top-k 256 --samples 2
+DEMO_PATTERN = Pattern("FFSSSSSFSFSSFSSSSFSSFFSSSSSSSS")
 
 
 def sample_text() -> str:
+    """The topics of Python's built-in help."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())

@@ -57,6 +57,15 @@ def test_the_exact_search_is_the_papers(family, tmp_path):
         assert keys["indexer_types"] == ["full", "full", "shared", "shared", "shared"]
 
 
+@torch.no_grad()
+def test_answers_add_a_tenth_of_their_mean_loss():
+    model, ids = tiny.make_model("glm_moe_dsa"), BATCHES[0]
+    answers = torch.zeros_like(ids, dtype=torch.bool)
+    answers[1, 35:38] = True
+    expected = model(ids, labels=ids).loss + 0.1 * model(ids, labels=ids.where(answers, -100)).loss
+    assert search(model, [ids], keep=1, answers=[answers]).loss == pytest.approx(float(expected), abs=1e-5)
+
+
 def test_restarts_save_passes_and_change_no_result():
     model, ran = _deep(), []
     for layer in model.model.layers:
@@ -144,6 +153,8 @@ def test_saved_work_is_never_mixed_or_lost(tmp_path):
         ({"stages": 2}, "2 stages"),
         ({"stages": [0, 4]}, "stages"),
         ({"memory": -1}, "memory"),
+        ({"answers": [BATCHES[0] > 50]}, "each batch"),
+        ({"answers": [ids < 0 for ids in BATCHES]}, "no token"),
     ],
 )
 def test_bad_arguments(change, cause):

@@ -49,6 +49,24 @@ def test_from_a_search_to_a_distilled_checkpoint(cli, converted, tmp_path):
     assert not list(tmp_path.glob("*.safetensors"))
 
 
+def test_a_dense_model_is_searched_with_hidden_codes(cli, source, tmp_path):
+    (tmp_path / "<mine>.txt").write_text("Some text that is held out. " * 30)
+    options = "--dtype", "float32", "--tokens", 400, "--samples", 1, "--held-out", 2, "--questions", 2
+    report = cli.json("search", source, "--top-k", 16, *options, "--held-out-text", "<mine>.txt")
+    assert "answers" in report["identity"]
+    assert list(report["held_out"]["retrieval"]["found"]) == ["baseline", "searched", "uniform"]
+    assert "the unpatched model's loss by" in search.render(report)
+    page = (tmp_path / "search.html").read_text()
+    assert all(words in page for words in ("&lt;mine&gt;.txt", "<small>3</small>", "95% interval", "approximation"))
+    assert "vLLM" not in page + search.render(report)
+    assert cli.json("generate", source, "--pattern", "search.json", "--max-new-tokens", 1)["top_k"] == 16
+
+    # A search that began on loss alone goes on so.
+    alone = "search", source, "--top-k", 16, *options, "--out", "alone.json"
+    first = cli.json(*alone, "--codes", 0, "--keep", "3/4")
+    assert cli.json(*alone)["path"][:2] == first["path"]
+
+
 def test_a_layer_whose_indexer_the_checkpoint_lacks_stays_shared(cli, converted, tmp_path):
     weights = shutil.copytree(converted, tmp_path / "model") / "model.safetensors"
     save_file({name: x for name, x in load_file(weights).items() if "2.self_attn.indexer" not in name}, weights)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from indexcache import Pattern, patch
 from indexcache.cli import bench, demo, evaluate, main
+from indexcache.cli.text import printable
 
 TEXT = "Sparse attention reads a few keys.\nThe indexer says which.\n" * 2
 
@@ -66,6 +67,34 @@ def test_eval_gives_the_models_own_loss(cli, converted, text, monkeypatch):
     assert cli.json(*command)["loss"] == report["loss"]
 
 
+def test_eval_of_a_dense_model_stands_beside_the_unpatched_one(cli, source, text):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids
+    options = "--top-k", 16, "--freq", 2, "--dtype", "float32", "--lengths", 400, 200, "--questions", 3
+    report = cli.json("eval", source, "--text", text, *options)
+    assert report["baseline"]["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+    patch(model, "FFSF", top_k=16)
+    assert report["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+    assert [(x["tokens"], x["questions"]) for x in report["retrieval"]["lengths"]] == [(200, 3), (400, 3)]
+    assert all(words in evaluate.render(report) for words in ("an approximation", "unpatched model finds 0"))
+
+
+def test_generate_streams_what_transformers_generates(cli, source, monkeypatch, capsys):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    patch(model, "FSSS", top_k=8)
+    expected = tokenizer.decode(model.generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=30)[0])
+    command = ["generate", str(source), "--top-k=8", "--pattern=FSSS", "--max-new-tokens=30", f"--prompt={TEXT}"]
+    assert TEXT + cli.json(*command, "--dtype=float32")["text"] == expected
+
+    flushed = []
+    with monkeypatch.context() as patched:
+        patched.setattr(sys.stdout, "flush", lambda: flushed.append(len(sys.stdout.getvalue())))
+        assert main([*command, "--dtype=float32"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "an approximation" in err) == (printable(expected) + "\n", True)
+    assert len(set(flushed)) > 10
+
+
 def test_generate(cli, converted, text):
     command = "generate", converted, "--prompt-file", text, "--max-new-tokens", 12
     report = cli.json(*command, "--temperature", 1, "--seed", 3)
@@ -78,10 +107,13 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     command = "demo", "--source", source, "--tokens", 400, "--dtype", "float32"
     report = cli.json(*command)
-    assert native_calls.count("select") == 4 + 1
+    assert native_calls.count("select") == (4 + 1) + (1 + 16)  # the race, and a prompt and its next tokens
+    dense, shared = report["dense"]["runs"]
+    assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSSS")
+    assert 0 < abs(shared["perplexity"] - dense["perplexity"]) < 0.1 * dense["perplexity"]
     assert [run["pattern"] for run in report["runs"]] == [None, "FFFF", "FFFF", "FSSS"]
     assert report["runs"][2]["loss"] == pytest.approx(report["runs"][1]["loss"], abs=0.01)
-    assert "perplexity" in demo.render(report)
+    assert "codes found" in demo.render(report)
     monkeypatch.delattr("indexcache.convert._write")
     assert cli.json(*command)["model"] == report["model"]
 
@@ -94,6 +126,14 @@ def test_bench(cli, tmp_path):
     works = {result["work"] for result in report["results"]}
     assert {"select", "topk", "sparse_attention", "GLM-5 layer decode", "V4-Flash attention prefill"} <= works
     assert "stock transformers" in bench.render(report)
+
+
+def test_bench_of_grouped_models(cli, tmp_path):
+    parts = [word for part in ("smollm2", "qwen3", "qwen-next") for word in ("--only", part)]
+    results = cli.json("bench", "--quick", "--dtype", "float32", *parts, "--plot", tmp_path / "speed.svg")["results"]
+    assert "seconds to the first token" in (tmp_path / "speed.svg").read_text()
+    assert [len(result["seconds"]) for result in results] == [2, 4] * 3 + [1, 2, 1] * 2
+    assert results[7]["figures"]["relative difference from stock"] < 0.1
 
 
 def test_errors_take_one_line(cli, converted, source, text, tmp_path):
@@ -112,7 +152,8 @@ def test_errors_take_one_line(cli, converted, source, text, tmp_path):
         (("eval", converted, "--text", tmp_path / "empty.txt"), "no text"),
         (("eval", converted, "--text", tmp_path / "absent.txt"), "absent.txt"),
         (("eval", converted, "--text", converted / "model.safetensors"), "UTF-8"),
-        (("eval", source, "--text", text), "indexcache convert"),
+        (("eval", source, "--text", text), "needs --top-k"),
+        (("distill", source, tmp_path / "out", "--top-k", 8), "no indexer weights to train"),
         (("generate", tmp_path / "absent"), "does not exist"),
         (("generate", converted, "--chat"), "chat template"),
         (("generate", converted, "--temperature", "nan"), "temperature"),

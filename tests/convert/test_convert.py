@@ -77,13 +77,12 @@ def test_no_model_is_overwritten(tmp_path):
 def test_smollm2(tmp_path):
     from transformers import AutoTokenizer
 
-    from indexcache.cli.demo import SOURCE
-    from indexcache.sample import sample_text
+    from indexcache.sample import DEMO_MODEL, sample_text
 
-    convert(SOURCE, tmp_path / "out", top_k=256)
-    ids = AutoTokenizer.from_pretrained(SOURCE)(sample_text()[:20_000], return_tensors="pt").input_ids[:, :2048]
+    convert(DEMO_MODEL, tmp_path / "out", top_k=256)
+    ids = AutoTokenizer.from_pretrained(DEMO_MODEL)(sample_text()[:20_000], return_tensors="pt").input_ids[:, :2048]
     dense, dsa = (
-        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (SOURCE, tmp_path / "out")
+        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (DEMO_MODEL, tmp_path / "out")
     )
     assert (dsa(ids[:, :256]).logits - dense(ids[:, :256]).logits).abs().max() < 1e-3
     stock = dsa(ids, labels=ids).loss

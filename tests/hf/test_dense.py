@@ -185,7 +185,7 @@ def test_it_compiles_and_is_removed_exactly():
     expected, before = model(ids).logits, [sorted(vars(module)) for module in model.modules()]
     handle = patch(model, "FSFS", top_k=K)
     torch.compiler.reset()
-    tiny.assert_close(torch.compile(model, backend="eager")(ids).logits, model(ids).logits)
+    tiny.assert_close(torch.compile(copy.deepcopy(model), backend="eager")(ids).logits, model(ids).logits)
     handle.remove()
     assert [sorted(vars(module)) for module in model.modules()] == before
     assert torch.equal(model(ids).logits, expected)

@@ -1,7 +1,5 @@
 """One decode step of GLM-5's attention against the length of its context, sparse beside dense."""
 
-import itertools
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from indexcache import ops
 from indexcache.bench import peers
-from indexcache.bench.timing import OURS, Case, Result, Setting
+from indexcache.bench.timing import OURS, Case, Result, Setting, crossover
 from indexcache.files import replaced_file
 
 WORK = "decode step"
@@ -48,10 +46,8 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 def _sweep(setting: Setting) -> list[Result]:
     top_k, lengths = (64, [32, 2048]) if setting.quick else (2048, [1024 << n for n in range(11)])
     results = [_step(setting, keys, top_k) for keys in lengths]
-    gains = [math.log(result.seconds[DENSE] / result.seconds[OURS]) for result in results]
-    for (short, before), (long, after) in itertools.pairwise(zip(lengths, gains, strict=True)):
-        if before <= 0 < after:
-            results[-1].figures["sparse overtakes dense at"] = short * (long / short) ** (before / (before - after))
+    if crossing := crossover(lengths, [result.seconds[DENSE] / result.seconds[OURS] for result in results]):
+        results[-1].figures["sparse overtakes dense at"] = crossing
     return results
 
 

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from indexcache.bench.memory import peak_memory
-from indexcache.bench.timing import OURS, Case, Result, Setting
+from indexcache.bench.memory import free_bytes, peak_memory
+from indexcache.bench.timing import OURS, STOCK, Case, Result, Setting
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.patch import patch
 
-_STOCK = "stock transformers"
 _DECODE_STEPS = 9
 
 
@@ -42,12 +40,11 @@ def _measure(layer: Layer, setting: Setting, length: int, with_stock: bool) -> l
     model = layer.build(setting)
     hidden = setting.randn(1, length + _DECODE_STEPS, model.config.hidden_size)
     prefill, decode = (Result(f"{layer.name} {phase}", f"{length} tokens") for phase in ("prefill", "decode"))
-    free = torch.cuda.mem_get_info()[0] if setting.device.type == "cuda" else psutil.virtual_memory().available
-    if with_stock and layer.stock_bytes(length) > free:
-        with_stock, prefill.skipped[_STOCK] = False, f"needs about {layer.stock_bytes(length) >> 30} GiB"
+    if with_stock and layer.stock_bytes(length) > free_bytes(setting.device):
+        with_stock, prefill.skipped[STOCK] = False, f"needs about {layer.stock_bytes(length) >> 30} GiB"
 
     outputs = {}
-    for name in (OURS, _STOCK) if with_stock else (OURS,):
+    for name in (OURS, STOCK) if with_stock else (OURS,):
         handle = patch(model) if name == OURS else None
         model(inputs_embeds=hidden[:, : 16 if hidden.is_cpu else length])  # warms up, and on a GPU compiles
         with peak_memory(setting.device) as peak:
@@ -58,7 +55,7 @@ def _measure(layer: Layer, setting: Setting, length: int, with_stock: bool) -> l
         if handle is not None:
             handle.remove()
     if with_stock:
-        ours, stock = outputs[OURS].float(), outputs[_STOCK].float()
+        ours, stock = outputs[OURS].float(), outputs[STOCK].float()
         prefill.figures["relative difference from stock"] = float((ours - stock).norm() / stock.norm())
     return [prefill, decode]
 

@@ -18,6 +18,10 @@ class Peak:
     bytes: int = 0
 
 
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
 @contextlib.contextmanager
 def peak_memory(device: torch.device | None = None) -> Iterator[Peak]:
     """Measures how far the process's resident memory, or a CUDA device's, rises above its level at the start."""

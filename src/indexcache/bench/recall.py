@@ -1,7 +1,6 @@
 """How many of the exact indices each quantised indexer keeps, on a real model's activations."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,21 +10,22 @@ from torch.nn import functional
 from indexcache import ops
 from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import Indexing, spread_outliers
+from indexcache.bench.demo_race import converted
 from indexcache.bench.timing import Case, Result, Setting
 from indexcache.cache.formats import FORMATS
 from indexcache.checkpoint import load
 from indexcache.hf.installation import installation_of
 from indexcache.hf.patch import patch
-from indexcache.sample import sample_text
+from indexcache.sample import DEMO_MODEL, sample_text
 
 
-def cases(setting: Setting, model: Callable[[], str]) -> list[Case]:
-    return [partial(_measure, setting, model)]
+def cases(setting: Setting) -> list[Case]:
+    return [partial(_measure, setting)]
 
 
 @torch.no_grad()
-def _measure(setting: Setting, source: Callable[[], str]) -> list[Result]:
-    folder = source()
+def _measure(setting: Setting) -> list[Result]:
+    folder = str(converted(DEMO_MODEL))
     model = load.load_model(folder, setting.dtype).to(setting.device)
     length = 8 * model.config.index_topk
     tokens = load.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids

@@ -1,5 +1,7 @@
 """Timing contenders in turn, so that a noisy machine slows them all alike."""
 
+import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 OURS = "indexcache"
+STOCK = "stock transformers"
 MM = "torch.mm"
 
 Contenders = dict[str, Callable[..., Any]]
@@ -84,3 +87,12 @@ class Setting:
         result.seconds = self.race({MM: lambda _: a @ b, **contenders}, inputs)
         result.mm_rate = 2 * size**3 / result.seconds.pop(MM)
         return [result]
+
+
+def crossover(lengths: Sequence[float], gains: Sequence[float]) -> float | None:
+    """The length at which a speed-up last rises through 1, interpolated on logarithmic scales."""
+    crossing = None
+    for (short, before), (long, after) in itertools.pairwise(zip(lengths, map(math.log, gains), strict=True)):
+        if before <= 0 < after:
+            crossing = short * (long / short) ** (before / (before - after))
+    return crossing

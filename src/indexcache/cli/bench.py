@@ -4,18 +4,19 @@ import argparse
 import dataclasses
 import importlib.util
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from indexcache.cli import demo, info, options, text
+from indexcache.cli import info, options, text
 from indexcache.progress import bar
 
 _VERSION = 1  # of the JSON
 _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
-# These run only when they are named: one downloads the demo's model, and the other starts vLLM.
-_PARTS = (*_OPS, *_MODELS, "recall", "vllm")
+# These run only when they are named, since they download the demo's model, take many minutes or start vLLM.
+_PARTS = (*_OPS, *_MODELS, "smollm2", "qwen3", "qwen-next", "recall", "vllm")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,15 +41,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    from indexcache.bench import context, layers, machine, ops, recall, serving, sharing
+    from indexcache.bench import context, dense
     from indexcache.bench.timing import Setting
     from indexcache.hf.compat import require_transformers
 
     device = options.chosen_device(arguments)
     setting = Setting(device, options.chosen_dtype(arguments, device.type), arguments.quick, arguments.tokens)
-    makers: list[Any] = [machine.cases, ops.select_cases, ops.topk_cases, ops.attention_cases, context.cases]
-    makers += [partial(layers.cases, "glm-5"), partial(layers.cases, "v4-flash"), sharing.cases]
-    makers += [partial(recall.cases, model=lambda: str(demo.converted(demo.SOURCE))), serving.cases]
     try:
         require_transformers()
         parts = arguments.only or _OPS + _MODELS
@@ -56,10 +54,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         parts = arguments.only or _OPS
         if not arguments.only:
             warnings.warn(f"the model layers are left out: {error}", stacklevel=1)
-    parts = {*parts, *(["context"] if arguments.plot else [])}
+    plotted = "smollm2" if "smollm2" in parts else "context"
+    parts = {*parts, *([plotted] if arguments.plot else [])}
     if parts - {*_OPS, "vllm"}:
         options.quiet_transformers()
-    cases = [case for part, make in zip(_PARTS, makers, strict=True) if part in parts for case in make(setting)]
+    cases = [case for part, make in _case_makers().items() if part in parts for case in make(setting)]
 
     results: list[dict[str, Any]] = []
     for case in bar(cases, "Benchmarking", "case"):
@@ -74,8 +73,28 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "results": results,
     }
     if arguments.plot:
-        context.plot(results, _heading(report), arguments.plot)
+        (dense.plot if plotted == "smollm2" else context.plot)(results, _heading(report), arguments.plot)
     return report
+
+
+def _case_makers() -> dict[str, Callable[..., list[Any]]]:
+    from indexcache.bench import context, dense, layers, machine, ops, qwen_next, recall, serving, sharing
+
+    return {
+        "machine": machine.cases,
+        "select": ops.select_cases,
+        "topk": ops.topk_cases,
+        "attention": ops.attention_cases,
+        "context": context.cases,
+        "glm-5": partial(layers.cases, "glm-5"),
+        "v4-flash": partial(layers.cases, "v4-flash"),
+        "sharing": sharing.cases,
+        "smollm2": dense.smollm2_cases,
+        "qwen3": dense.qwen3_cases,
+        "qwen-next": qwen_next.cases,
+        "recall": recall.cases,
+        "vllm": serving.cases,
+    }
 
 
 def render(report: dict[str, Any]) -> str:

@@ -1,0 +1,66 @@
+"""The demo's first part: a dense model over its whole context, as it is and with sharing."""
+
+import math
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from indexcache.calibrate import retrieval
+from indexcache.calibrate.model import CalibrationModel
+from indexcache.checkpoint import load
+from indexcache.pattern import Pattern
+from indexcache.progress import bar
+from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
+
+_NEW_TOKENS = 16
+
+
+def measure(source: str, dtype: torch.dtype, context: int | None) -> dict[str, Any]:
+    model = CalibrationModel(load.load_model(source, dtype), DEMO_TOP_K)
+    limit = model.config.max_position_embeddings
+    if (context or 0) > limit:
+        raise ValueError(f"--context is over the model's limit of {limit}")
+    length = (context or min(limit, 8192)) - _NEW_TOKENS
+    tokenizer, text = load.load_tokenizer(source, model.config), sample_text()
+    unseen = tokenizer(text[len(text) * 4 // 5 :], verbose=False).input_ids  # a search keeps this fifth back
+    sample = retrieval.hide_codes(unseen[:length], tokenizer, retrieval.CODES_PER_SAMPLE, seed=0)
+
+    patterns = {"dense": None, "uniform sharing": Pattern.uniform(len(model.indexed_layers), 4, offset=1)}
+    if source == DEMO_MODEL:
+        patterns["searched sharing"] = DEMO_PATTERN
+    runs = [_run(model, name, pattern, sample) for name, pattern in bar(patterns.items(), "Dense model", "run")]
+    return {"tokens": sample.tokens.shape[1], "top_k": DEMO_TOP_K, "questions": len(sample.questions), "runs": runs}
+
+
+@torch.no_grad()
+def _run(model: CalibrationModel, name: str, pattern: Pattern | None, sample: retrieval.Sample) -> dict[str, Any]:
+    """One pass over the prompt gives its time, its loss and the answers."""
+    if pattern is None:
+        model.set_baseline()
+    else:
+        model.set_pattern(pattern)
+    language_model, tokens, hidden = model.model, sample.tokens, []
+    language_model(tokens[:, :16])  # mapped weights are read from the disk now, rather than in the timed pass
+
+    with language_model.get_decoder().register_forward_hook(lambda module, args, output: hidden.append(output[0])):
+        started = time.perf_counter()
+        output = language_model(tokens, use_cache=True, logits_to_keep=1)
+        first_token_seconds = time.perf_counter() - started
+    steps = []
+    for _ in range(_NEW_TOKENS):
+        started = time.perf_counter()
+        output = language_model(output.logits.argmax(-1), cache=output.cache)
+        steps.append(time.perf_counter() - started)
+
+    loss = float(torch.cat(list(model.token_losses(hidden[0], tokens))).mean())
+    predictions = language_model.get_output_embeddings()(hidden[0][sample.answers.roll(-1, 1)]).argmax(-1)
+    return {
+        "name": name,
+        "pattern": pattern and str(pattern),
+        "first_token_seconds": first_token_seconds,
+        "tokens_per_second": 1 / statistics.median(steps),
+        "perplexity": math.exp(loss),
+        "codes_found": sum(retrieval.mark(sample, predictions)),
+    }
