@@ -14,8 +14,8 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
   const Floating<Operand> arithmetic(heads, nullptr);
   // The next block is fetched as fast as this one is read. Several streams, each in the order of memory, beat one.
   constexpr int64_t kStreams = kKeys * sizeof(Quad) / 64, kStreamKeys = kScoreBlock / kStreams;
-  const Key* fetching = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
-  const Key* const last = fetching + kStreamKeys - 1;
+  const Key* const next_block = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
+  const Key *fetching = next_block, *const last = next_block + kStreamKeys - 1;
   int64_t fetched = 0;  // bytes of that key
 
   for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
@@ -23,10 +23,16 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
     IC_UNROLL for (int r = 0; r < R; ++r)
       IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
     const float* query = heads.rows;
+    const Key* const next_keys = first + kKeys < kScoreBlock ? keys + first + kKeys : next_block;
     for (int64_t at = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
       IC_UNROLL for (int64_t i = 0; i < kStreams; ++i) __builtin_prefetch(fetching[i * kStreamKeys].data + fetched);
       fetched += 64;
       if (fetched >= bytes && fetching < last) fetched = 0, ++fetching;
+      // A block outgrows L1, so each key's next line is fetched again from L2: a quarter of the keys at each step.
+      const bool is_last_line = at + 64 >= bytes;
+      const Key* quarter = (is_last_line ? next_keys : keys + first) + at / sizeof(Quad) % 4 * (kKeys / 4);
+      IC_UNROLL for (int64_t i = 0; i < kKeys / 4; ++i)
+        __builtin_prefetch(quarter[i].data + (is_last_line ? 0 : at + 64));
       IC_UNROLL for (int v = 0; v < V; ++v) {
         const float* words = in_register(query);
         const auto multiply = [&](F column, int word) {
