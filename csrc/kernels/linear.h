@@ -19,7 +19,8 @@ void project_rows(const float* inputs, Row first, int64_t stride, int64_t rows, 
     }
     const auto add = [&](int64_t column, int64_t columns) {
       IC_UNROLL for (int r = 0; r < R; ++r) {
-        __builtin_prefetch(row[r] + column * kBytes + 512);  // the hardware alone stops at each 4 KiB page
+        // The hardware alone stops at each 4 KiB page. Weights are read once, so they need not evict Python's own data.
+        __builtin_prefetch(row[r] + column * kBytes + 512, 0, 0);
         const F weights = widen(load_some<Source>(row[r] + column * kBytes, columns * kBytes));
         IC_UNROLL for (int m = 0; m < M; ++m)
           sums[r][m] = fma(weights, load<F>(inputs + m * input_stride + column), sums[r][m]);

@@ -5,7 +5,7 @@ from indexcache.pattern import Pattern
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEMO_TOP_K = 256
 # Found by: indexcache search HuggingFaceTB/SmolLM2-135M --top-k 256 --samples 2
-DEMO_PATTERN = Pattern("FFSSSSSFSFSSFSSSSFSSFFSSSSSSSS")
+DEMO_PATTERN = Pattern("FSFSSSSFSSSSSSFSSFSSFSSFSSSSFS")
 
 
 def sample_text() -> str:

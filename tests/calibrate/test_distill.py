@@ -146,6 +146,17 @@ def test_it_resumes_from_a_checkpoint(reloaded, tmp_path, monkeypatch):
         distill(resumed, BATCHES, **options, checkpoint=tmp_path / "notes")
 
 
+def test_a_finished_run_with_tied_weights_resumes_and_saves_its_k(tmp_path):
+    model = tiny.make_model("glm_moe_dsa", tie_word_embeddings=True)
+    options = {"steps": 1, "warmup": 0, "train_model": True, "checkpoint": tmp_path / "state"}
+    handle = patch(model, "FSFS", top_k=4)
+    first, again = (distill(model, BATCHES, **options) for _ in range(2))
+    assert first.losses == again.losses
+    handle.remove()
+    again.save(tmp_path / "out")
+    assert type(model).from_pretrained(tmp_path / "out").config.index_topk == 4
+
+
 @pytest.mark.parametrize("train_model", [False, True])
 @pytest.mark.parametrize("name", ["model.layers.0.self_attn.indexer.wk.weight", "model.layers.1.mlp.up_proj.weight"])
 def test_a_checkpoint_never_replaces_another_models_weights(name, train_model, tmp_path):

@@ -3,6 +3,7 @@ import copy
 import itertools
 import json
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -129,7 +130,9 @@ def test_saved_work_is_never_mixed_or_lost(tmp_path):
     search(model, BATCHES, keep=0.75, save=path)
     saved, other = path.read_text(), copy.deepcopy(model)
     other.lm_head.weight.data *= 2
-    for arguments, cause in (((model, BATCHES[1:]), "samples"), ((other, BATCHES), "weights")):
+    retuned = tiny.make_model("glm_moe_dsa", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    changes = {"samples": (model, BATCHES[1:]), "weights": (other, BATCHES), "rope_parameters": (retuned, BATCHES)}
+    for cause, arguments in changes.items():
         with pytest.raises(ValueError, match=f"other {cause}"):
             search(*arguments, save=path)
     assert path.read_text() == saved
@@ -179,6 +182,19 @@ def test_a_saved_search_knows_every_weight_wherever_it_is_placed(tmp_path):
         other.state_dict()[name].view(-1)[1] += 1e-3
         with pytest.raises(ValueError, match="other weights"):
             search(_offloaded(other, tmp_path / name), BATCHES[1:], keep=0.75, save=path)
+
+
+def test_a_saved_search_knows_an_adapters_scale(tmp_path):
+    def adapted(alpha):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["o_proj"], init_lora_weights=False)
+        return peft.get_peft_model(tiny.make_model("glm_moe_dsa"), config)
+
+    tiny.make_model("glm_moe_dsa")  # built once, and before the seed
+    for _ in range(2):
+        search(adapted(1), BATCHES[1:], keep=1, save=tmp_path / "search.json")
+    with pytest.raises(ValueError, match="other adapters;"):
+        search(adapted(64), BATCHES[1:], keep=1, save=tmp_path / "search.json")
 
 
 def test_a_head_that_is_kept_in_fp32():

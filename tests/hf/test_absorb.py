@@ -116,6 +116,7 @@ CHANGES = {
     "replaced": lambda wrapper, outside: setattr(wrapper, "inner", nn.Linear(24, 88, bias=False)),
     "new hook": lambda wrapper, outside: wrapper.register_forward_hook(lambda module, args, out: -out),
     "hook's state": lambda wrapper, outside: outside.append(0.99),
+    "forward's state": lambda wrapper, outside: outside.append(0.99),
 }
 
 
@@ -128,6 +129,8 @@ def test_a_change_between_two_tokens_is_seen(change):
         wrapper = attention.kv_b_proj = Scaled(attention.kv_b_proj)
         if change == "hook's state":
             wrapper.register_forward_hook(lambda module, args, out: out * outside[-1])
+        if change == "forward's state":
+            wrapper.forward = lambda x: wrapper.inner(x) * outside[-1]
         if is_patched:
             patch(model)
         cache = model(ids[:, :38]).cache
@@ -137,6 +140,19 @@ def test_a_change_between_two_tokens_is_seen(change):
         return model(ids[:, 39:], cache=cache).logits
 
     tiny.assert_close(last_logits(True), last_logits(False))
+
+
+def test_a_hook_may_train_weights_of_its_own():
+    def gradients(is_patched):
+        model, ids = tiny.make_model("glm_moe_dsa").requires_grad_(False), tiny.make_tokens()
+        adapter = torch.zeros(88, 24, requires_grad=True)
+        projection = model.model.layers[0].self_attn.kv_b_proj
+        projection.register_forward_hook(lambda module, args, out: out + args[0] @ adapter.T)
+        if is_patched:
+            patch(model)
+        return [torch.autograd.grad(model(ids, labels=ids).loss, adapter) for _ in range(2)]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
 
 
 @pytest.mark.parametrize("dora", [False, True])

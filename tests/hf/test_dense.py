@@ -139,11 +139,38 @@ def test_right_padding_and_holes():
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_packed_sequences(family, marks_edges):
     ids, lengths = tiny.make_tokens(1, 50), [22, 1, 2, 25]
-    packing = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None], "use_cache": False}
+    packing = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None], "use_cache": marks_edges}
     if marks_edges:
         packing["cu_seq_lens_q"] = packing["cu_seq_lens_k"] = torch.tensor([0, *lengths]).cumsum(0).int()
     expected = torch.cat([oracle(family, "FSFS")(part) for part in ids.split(lengths, 1)], 1)
-    tiny.assert_close(patched(family)(ids, **packing).logits, expected)
+    model = patched(family)
+    tiny.assert_close(model(ids, **packing).logits, expected)
+    with record(model), pytest.raises(ValueError, match="not packed"):
+        model(ids, **packing)
+    if marks_edges:
+        with pytest.raises(ValueError, match="continue a cache"):
+            model(ids, **packing, cache=model(ids).cache)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_that_is_written_over(mode):
+    model, ids, other = patched(), tiny.make_tokens(), tiny.make_tokens(seed=2)
+    with mode():
+        cache, wanted = (model(tokens[:, :39]).cache for tokens in (other, ids))
+        for layer, source in zip(cache.layers, wanted.layers, strict=True):
+            layer.keys.copy_(source.keys)
+            layer.values.copy_(source.values)
+        tiny.assert_close(model(ids[:, 39:], cache=cache).logits, model(ids).logits[:, 39:])
+
+
+def test_attention_in_both_directions_is_refused():
+    ids, gemma = tiny.make_tokens(), tiny.make_model("gemma", use_bidirectional_attention=True)
+    patch(gemma, top_k=K)
+    for run in (lambda: gemma(ids), lambda: patched()(ids, is_causal=False)):
+        with pytest.raises(ValueError, match="both directions"):
+            run()
+    with pytest.raises(ValueError, match="padding mask"):
+        patched()(ids, attention_mask=torch.ones(2, 1, 40, 40, dtype=torch.long))
 
 
 def test_gradients_are_stocks_when_k_covers_the_context():
@@ -155,21 +182,21 @@ def test_gradients_are_stocks_when_k_covers_the_context():
 
 @torch.no_grad()
 def test_replay_stages_search_and_saving(tmp_path):
-    model, ids = patched(pattern="FSSF", sink_tokens=2), tiny.make_tokens()
+    model, ids = patched(pattern="FSSF", sink_tokens=3), tiny.make_tokens()
     with record(model) as trace:
         expected = model(ids).logits
-    assert trace.indices(0)[0][-1].tolist()[:2] + trace.indices(0)[0][-1].tolist()[-3:] == [0, 1, 37, 38, 39]
+    assert trace.indices(0)[0][-1].tolist()[:3] + trace.indices(0)[0][-1].tolist()[-3:] == [0, 1, 2, 37, 38, 39]
     first = run_layers(model, range(2), ids)
     tiny.assert_close(model.lm_head(run_layers(model, range(2, 4), ids, *first).hidden_states), expected)
 
     result = search(model, [ids], keep=0.5, top_k=20)
     other = tiny.make_model("llama")
-    patch(other, result.pattern, top_k=20)
+    patch(other, result.pattern, top_k=20, sink_tokens=3)
     assert result.loss == pytest.approx(float(other(ids, labels=ids).loss), abs=1e-5)
 
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert patch(loaded).pattern == Pattern("FSSF")
+    assert patch(loaded).pattern == patch(loaded, top_k=K).pattern == Pattern("FSSF")
     tiny.assert_close(loaded(ids).logits, expected)
 
     recorded_keys = model.model.layers[0].self_attn.k_proj.weight

@@ -14,7 +14,7 @@ from indexcache.backends.tiles import spans
 CHUNK_ELEMENTS = 12 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tokens:
     """What a layer knows of each token. `tokens[span]` is the same for a run of them."""
 

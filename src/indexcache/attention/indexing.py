@@ -33,8 +33,9 @@ class Indexing:
     tokens_per_key: int = 1
 
     def __post_init__(self) -> None:
-        self.starts = self.positions.starts // self.tokens_per_key  # [B,T], in keys
-        self.ends = self.positions.ends // self.tokens_per_key
+        self.starts, self.ends = self.positions.starts, self.positions.ends  # [B,T], in keys
+        if self.tokens_per_key > 1:
+            self.starts, self.ends = self.starts // self.tokens_per_key, self.ends // self.tokens_per_key
         self.lists = 1  # that each query has
 
     @property
@@ -46,10 +47,12 @@ class Indexing:
     def run(self) -> Tensor:
         """Every token's keys, as int32 [B,T,top_k] with -1 for none."""
         batch, length = self.ends.shape
-        selected = self.ends.new_empty((batch, length, self.top_k), dtype=torch.int32)
         # A query that sees no more than top_k keys takes them all, and needs no scores.
         max_unscored_context = (self.top_k + 1) * self.tokens_per_key - 1
         unscored = max(0, min(length, max_unscored_context - self.positions.max_past))
+        if length == 1 and not unscored:
+            return self.select(slice(0, 1))
+        selected = self.ends.new_empty((batch, length, self.top_k), dtype=torch.int32)
         if unscored:
             selected[:, :unscored] = consecutive(self.starts[:, :unscored], self.ends[:, :unscored], self.top_k)
         for span in token_spans(batch, length, self.elements_per_token, first=unscored):

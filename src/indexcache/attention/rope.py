@@ -44,14 +44,22 @@ def rotate_part(x: Tensor, rope: Rope | None, width: int, *, interleaved: bool, 
 
 
 def rotate_first(x: Tensor, rope: Rope | None) -> Tensor:
-    """RoPE as Llama has it: on as many first columns of `x` [B,T,H,D] as there are angles, paired across halves."""
+    """RoPE as Llama has it: on as many first columns of `x` [B,T,H,D] as there are angles, paired across halves.
+
+    `rope` comes from `for_halves`.
+    """
     if rope is None:
         return x
     width = rope.cos.shape[-1]
     if width < x.shape[-1]:
         return torch.cat([rotate_first(x[..., :width], rope), x[..., width:]], -1)
-    first, second = x.chunk(2, -1)
-    return x * rope.cos.unsqueeze(-2) + torch.cat([-second, first], -1) * rope.sin.unsqueeze(-2)
+    return x * rope.cos + x.roll(width // 2, -1) * rope.sin
+
+
+def for_halves(cos: Tensor, sin: Tensor) -> Rope:
+    """Angles [B,T,1,R] for `rotate_first`. The sines carry the sign of each half, which spares every use a pass."""
+    first, second = sin.chunk(2, -1)
+    return Rope(cos.unsqueeze(-2), torch.cat([-first, second], -1).unsqueeze(-2))
 
 
 def rotate_last_pairs(x: Tensor, rope: Rope) -> Tensor:

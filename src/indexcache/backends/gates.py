@@ -33,7 +33,6 @@ class Work(NamedTuple):
     k: int = 0
     queries: int = 0  # T: a decode step with one speculative token has 2
     row_bytes: int = 0  # of an attention row, as it is multiplied
-    grouped: bool = False  # whether it has groups of keys, separate values, a bias or candidates
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class Gate:
     k: Container[int] | None = None
     queries: Container[int] | None = None
     row_bytes: Container[int] | None = None
-    grouped: Container[bool] | None = None
 
     def bars(self, kernel: str, architecture: str, work: Work | None) -> bool:
         """Without `work`, whether it bars some call on this architecture."""

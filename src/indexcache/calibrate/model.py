@@ -14,7 +14,7 @@ from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
 from indexcache.hf.linear import in_dtype_of
-from indexcache.hf.options import checked_options
+from indexcache.hf.options import checked_options, with_top_k
 from indexcache.hf.patch import config_pattern
 from indexcache.pattern import Pattern
 
@@ -36,7 +36,7 @@ class CalibrationModel:
             checked_options(self.layout, top_k=top_k) if patched is None else patched.options
         )
         if top_k is not None and top_k != self.options.top_k:
-            self.options = checked_options(self.layout, self.options.backend, self.options.int8, top_k)
+            self.options = with_top_k(self.layout, self.options, top_k)
 
     @property
     def top_k(self) -> int:

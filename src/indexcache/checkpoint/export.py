@@ -10,7 +10,9 @@ from indexcache.pattern import Pattern, with_pattern
 from indexcache.protocols import LanguageModel, Tokenizer
 
 
-def save_shared(model: LanguageModel, pattern: Pattern, out: Path, tokenizer: Tokenizer | None = None) -> None:
+def save_shared(
+    model: LanguageModel, pattern: Pattern, out: Path, tokenizer: Tokenizer | None = None, top_k: int | None = None
+) -> None:
     """Shared layers lose their indexers, but for families in which stock would run random ones in their place."""
     layout = find_layout(model)
     letters = zip(layout.indexed, layout.layers.short(str(pattern)), strict=True)
@@ -25,6 +27,8 @@ def save_shared(model: LanguageModel, pattern: Pattern, out: Path, tokenizer: To
             for attention, indexer in dropped.items():
                 attention.indexer = indexer
         config = with_pattern(read_json_object(folder / "config.json"), pattern)
+        if top_k is not None:
+            (config.get("text_config") or config).update(layout.family.top_k_keys(layout.config, top_k))
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)

@@ -23,17 +23,23 @@ class GroupedFamily(Family):
         return attention.config.layer_types[attention.layer_idx] == "indexed_attention"
 
     def uses_rope(self, attention: GroupedModule) -> bool:
-        return getattr(attention, "use_rope", True)
+        return vars(attention).get("use_rope", True)
 
     def query(self, attention: GroupedModule, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         """The query [B,T,H,D] before RoPE, and a gate by which the heads' output is multiplied."""
-        return _normed(attention, "q_norm", attention.q_proj(hidden).unflatten(-1, (-1, attention.head_dim))), None
+        return _normed(attention, "q_norm", split_heads(attention, attention.q_proj(hidden))), None
 
     def key(self, attention: GroupedModule, hidden: Tensor) -> Tensor:
         """[B,T,G,D], before RoPE."""
-        return _normed(attention, "k_norm", attention.k_proj(hidden).unflatten(-1, (-1, attention.head_dim)))
+        return _normed(attention, "k_norm", split_heads(attention, attention.k_proj(hidden)))
+
+
+def split_heads(attention: GroupedModule, projected: Tensor) -> Tensor:
+    """[B,T,heads,D]."""
+    batch, length, _ = projected.shape
+    return projected.view(batch, length, -1, attention.head_dim)
 
 
 def _normed(attention: GroupedModule, name: str, heads: Tensor) -> Tensor:
-    norm = getattr(attention, name, None)
+    norm = vars(attention)["_modules"].get(name)  # getattr raises and catches for a missing one, at every token
     return heads if norm is None else norm(heads)

@@ -4,8 +4,8 @@ A plain linear layer's matrix is its weight, which is read where it lies. An ada
 makes the module compute something else, and applying it to the identity then reveals the matrix. That is far too slow
 to do for each token, so the result is kept until the module changes. Two checks notice a change:
 
-- on every call, a snapshot of the module's settings and a checksum of its tensors;
-- on every call but a decode step, and on that too if it has hooks, the module is applied to the new latents.
+- on every call, the module's attributes and a checksum of its tensors;
+- its own output for the new tokens' latents. A decode step skips this, unless the module holds a hook or a function.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ class _Found:
     """A matrix, and the means to tell cheaply whether an output came from it."""
 
     matrix: Tensor  # [out,in]
-    state: object = None  # of the module when it was last seen to apply this; None if it is the weight itself
+    settings: object = None  # of the module, when it was last seen to apply this
+    checksums: list[bytes] | None = None  # of its tensors; None if the matrix is the weight itself
     tolerance: float = _MAX_ERROR
 
     def __post_init__(self) -> None:
@@ -40,7 +41,7 @@ class _Found:
     def error(self, latents: Tensor, outputs: Tensor) -> float:
         """Relative. Inputs that are zero or not finite show nothing, and give 0."""
         with torch.autocast(latents.device.type, enabled=False):
-            observed = outputs.float() @ self._directions
+            observed = outputs.detach().float() @ self._directions
             error = float((latents.float() @ self._projected - observed).norm() / observed.norm())
         return 0.0 if math.isnan(error) else error
 
@@ -62,28 +63,32 @@ class ProjectionMatrix:
     def _get_indirectly(self, module: nn.Module, latents: Tensor, has_cache: bool) -> Tensor:
         if any(isinstance(part, nn.Dropout) and part.training and part.p > 0 for part in module.modules()):
             raise ValueError(f"layer {self._layer}'s kv_b_proj has active dropout, which latent attention cannot apply")
-        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
-        found = None if is_trained or not self._is_current(module, latents) else self._found
+        found = self._found if self._is_current(module, latents) else None
         is_decoding = has_cache and latents.shape[2] == 1
-        if found is not None and is_decoding and not module_state.has_hooks(module):
+        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+        if found is not None and is_decoding and not is_trained and not module_state.has_hidden_state(module):
             return found.matrix
 
         sample, outputs = _apply(module, latents)
+        if outputs.requires_grad:  # the matrix must belong to this pass's graph
+            return self._find(module, sample, outputs).matrix
         if found is None or found.error(sample, outputs) > found.tolerance:
             found = self._find(module, sample, outputs)
-        if not is_trained and found.matrix is not getattr(module, "weight", None):
-            found.state = module_state.snapshot(module, latents)  # only now, since a call may change a counter
+            if found.matrix is not getattr(module, "weight", None):
+                found.checksums = module_state.checksums(module)
+        found.settings = module_state.settings(module, latents)  # only now, since a call may change a counter
         # Weights are offloaded for want of memory, so their matrix is held only for the tokens to come.
-        is_kept = not is_trained and (has_cache or not any(weight.is_meta for weight in module.parameters()))
+        is_kept = has_cache or not any(weight.is_meta for weight in module.parameters())
         self._found = found if is_kept else None
         return found.matrix
 
     def _is_current(self, module: nn.Module, latents: Tensor) -> bool:
-        if self._found is None:
+        found = self._found
+        if found is None or found.settings != module_state.settings(module, latents):
             return False
-        if self._found.state is None:
-            return _is_plain(module) and self._found.matrix is module.weight
-        return self._found.state == module_state.snapshot(module, latents)
+        if found.checksums is None:
+            return found.matrix is module.weight
+        return found.checksums == module_state.checksums(module)
 
     def _find(self, module: nn.Module, sample: Tensor, outputs: Tensor) -> _Found:
         """Hooks are shown the identity only if they change the result, so one that observes sees only real tokens."""
@@ -129,13 +134,15 @@ def _apply(module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:
             module(latents[:, :, span])
     else:
         last = slice(-_CHECKED_TOKENS, None)
-    return latents[:, :, last], module(latents[:, :, last]).detach()
+    return latents[:, :, last], module(latents[:, :, last])
 
 
 def _if_hooks_only_observe(module: nn.Module, sample: Tensor, outputs: Tensor) -> nn.Module | None:
     """The module without its hooks, if it gives the same outputs so."""
     if not module_state.has_hooks(module):
         return module
+    if module_state.trains_outside_weights(module, outputs):  # even if, like a new adapter, they add only zeros
+        return None
     unhooked = module_state.without_hooks(module)
     with contextlib.suppress(RuntimeError), torch.no_grad():  # a sharded module cannot run without its hooks
         if torch.equal(unhooked(sample), outputs):

@@ -83,7 +83,7 @@ class Installation:
             return
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
         for module in model.modules():
-            if hasattr(type(module), "prepare_inputs_for_generation"):
+            if hasattr(type(module), "prepare_inputs_for_generation") and layout.adapter.makes_masks_for(module):
                 # With a static cache, generate makes the masks itself, and a sliding one would be dense.
                 self._overrides.attribute(module, "create_masks_for_generate", self._masks)
             if layout.indexed and _holds(module, layout):
@@ -110,6 +110,7 @@ class Installation:
         decoder = self.decoder
         config: Any = decoder.config
         refuse_output_attentions(config, kwargs)
+        self.layout.adapter.check_arguments(config, kwargs)
         use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
         recomputes = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
         if layers is None and use_cache and not recomputes and kwargs.get("cache") is None:

@@ -5,6 +5,8 @@ Here the cache's tensors are the first rows of a longer buffer. Only the newest 
 so a cache that was copied, cropped or reordered moves to a buffer of its own, and no earlier tensor loses a row.
 """
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from indexcache.protocols import Cache
 
 _BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
+_PAIRS = WeakIdKeyDictionary()  # the same for keys whose values have a buffer of their own
+
+
+@dataclass
+class _Pair:
+    keys: Tensor
+    values: Tensor
+    values_view: Tensor | None = None  # the one that the cache was given with those keys
 
 
 def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -21,11 +31,15 @@ def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[
     stored = growable_layer(cache, layer)
     if not _can_append(stored, keys):
         return cache.update(keys, values, layer, kwargs=kwargs)
-    past = stored.keys.shape[2]
-    length = past + keys.shape[2]
-    stored.keys, stored.values = _lengthened(stored.keys, length), _lengthened(stored.values, length)
-    stored.keys[:, :, past:] = keys
-    stored.values[:, :, past:] = values
+    past, added = stored.keys.shape[2], keys.shape[2]
+    buffers = _PAIRS.pop(stored.keys, None)
+    if buffers is None or buffers.values_view is not stored.values or not _has_room(buffers.keys, past + added):
+        buffers = _Pair(_grown(stored.keys, past + added), _grown(stored.values, past + added))
+    buffers.keys.narrow(2, past, added).copy_(keys)
+    buffers.values.narrow(2, past, added).copy_(values)
+    stored.keys = buffers.keys.narrow(2, 0, past + added)
+    stored.values = buffers.values_view = buffers.values.narrow(2, 0, past + added)
+    _PAIRS[stored.keys] = buffers
     return stored.keys, stored.values
 
 
@@ -66,8 +80,12 @@ def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_ke
     length = max(past, (counts.shape[-1] + tokens_per_key - 2) // tokens_per_key)
     if length == past and not states.is_inference():  # a tensor from inference mode cannot be written outside it
         return
-    states = stored.compressed_states[stream] = _lengthened(states, length)
-    states[:, past:] = 0
+    buffer = _take_buffer(states, length)
+    if buffer is None:
+        buffer = _grown(states, length)
+    buffer[:, past:length] = 0
+    states = stored.compressed_states[stream] = buffer[:, :length]
+    _BUFFERS[states] = buffer
 
 
 def mirror_length(cache: Cache, layer: int, rows: Tensor) -> None:
@@ -85,19 +103,20 @@ def mirror_length(cache: Cache, layer: int, rows: Tensor) -> None:
 
 def growable_layer(cache: Cache, layer: int) -> Any:
     """The cache's layer, unless something needs the stock update: a subclass, offloading, autograd or a compiler."""
-    from transformers import cache_utils
-
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return None
-    cache_class: type = type(cache)
-    if cache_class is not cache_utils.DynamicCache or cache.offloading or layer >= len(cache.layers):
+    cache_class, layer_classes = _dynamic_classes()
+    if type(cache) is not cache_class or cache.offloading or layer >= len(cache.layers):
         return None
-    kinds = (
-        cache_utils.DynamicLayer,
-        cache_utils.DynamicCompressedLayer,
-        cache_utils.DynamicSlidingWindowCompressedLayer,
-    )
-    return cache.layers[layer] if type(cache.layers[layer]) in kinds else None
+    return cache.layers[layer] if type(cache.layers[layer]) in layer_classes else None
+
+
+@functools.cache
+def _dynamic_classes() -> tuple[object, tuple[type, ...]]:
+    from transformers import cache_utils as stock
+
+    layers = stock.DynamicLayer, stock.DynamicCompressedLayer, stock.DynamicSlidingWindowCompressedLayer
+    return stock.DynamicCache, layers
 
 
 def _can_append(stored: Any, new: Tensor) -> bool:
@@ -106,22 +125,20 @@ def _can_append(stored: Any, new: Tensor) -> bool:
     return (stored.keys.dtype, stored.keys.device, stored.keys.shape[:2]) == (new.dtype, new.device, new.shape[:2])
 
 
-def _lengthened(stored: Tensor, length: int) -> Tensor:
-    """`stored` [...,S,D] with more rows, which hold anything."""
-    buffer = _take_buffer(stored, length)
-    if buffer is None:
-        buffer = _new_buffer(stored, length, stored.shape[-1])
-        buffer[..., : stored.shape[-2], :] = stored
-    longer = buffer[..., :length, :]
-    _BUFFERS[longer] = buffer
-    return longer
-
-
 def _take_buffer(stored: Tensor, length: int) -> Tensor | None:
     buffer = _BUFFERS.pop(stored, None)
-    if buffer is None or buffer.shape[-2] < length:
-        return None
-    return buffer if buffer.is_inference() == torch.is_inference_mode_enabled() else None
+    return buffer if buffer is not None and _has_room(buffer, length) else None
+
+
+def _has_room(buffer: Tensor, length: int) -> bool:
+    return buffer.shape[-2] >= length and buffer.is_inference() == torch.is_inference_mode_enabled()
+
+
+def _grown(stored: Tensor, length: int) -> Tensor:
+    """A buffer that starts with `stored` [...,S,D], and has room for `length` rows."""
+    buffer = _new_buffer(stored, length, stored.shape[-1])
+    buffer[..., : stored.shape[-2], :] = stored
+    return buffer
 
 
 def _new_buffer(like: Tensor, length: int, width: int) -> Tensor:

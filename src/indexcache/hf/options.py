@@ -22,7 +22,7 @@ def checked_options(
 ) -> Options:
     config, family = layout.config, layout.family
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
-    if top_k is None and family.is_dense:
+    if family.is_dense and top_k in (None, family.config_top_k(config)):
         top_k = family.config_top_k(config)
         if top_k is None:
             raise ValueError(families.dense_needs(config.model_type, "top_k"))
@@ -43,3 +43,11 @@ def checked_options(
     if sink + local >= top_k:
         raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
     return Options(backend, int8, top_k, sink, local)
+
+
+def with_top_k(layout: Layout, options: Options, top_k: int) -> Options:
+    """Counts of kept tokens that were the defaults follow the new k, and others stay."""
+    defaults = checked_options(layout, top_k=options.top_k)
+    sink = None if options.sink_tokens == defaults.sink_tokens else options.sink_tokens
+    local = None if options.local_tokens == defaults.local_tokens else options.local_tokens
+    return checked_options(layout, options.backend, options.int8, top_k, sink, local)

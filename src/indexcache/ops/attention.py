@@ -64,5 +64,4 @@ class SparseAttention(NamedTuple):
 
 def _work(attention: Attention) -> Work:
     _, queries, _, head_dim = attention.q.shape
-    grouped = attention.keys.groups > 1 or attention.v is not None
-    return Work(("attention",), attention.indices.shape[-1], queries, head_dim * attention.operand.itemsize, grouped)
+    return Work(("attention",), attention.indices.shape[-1], queries, head_dim * attention.operand.itemsize)

@@ -152,8 +152,7 @@ def _for_backend(call: IndexScores | Select) -> Indexer:
 
 
 def _work(indexer: Indexer, steps: tuple[str, ...], top_k: int) -> Work:
-    grouped = indexer.keys.groups > 1 or indexer.bias is not None or indexer.candidates is not None
-    return Work(steps, top_k, indexer.q.shape[1], grouped=grouped)
+    return Work(steps, top_k, indexer.q.shape[1])
 
 
 def _per_row(bound: Tensor | None, like: Tensor) -> Tensor | None:

@@ -86,8 +86,6 @@ def _hooked(
         outer_ids = None
         if input_ids is None:
             raise ValueError("record and replay need input_ids, not inputs_embeds, to tell sequences apart")
-        if kwargs.get("cu_seq_lens_q") is not None:
-            raise ValueError("record and replay take padded batches, not packed sequences")
         return make_hook(input_ids.to("cpu", copy=True).long(), kwargs.get("cache"))
 
     with installation.hooked(start_pass), model.register_forward_pre_hook(note_tokens, with_kwargs=True):

@@ -9,6 +9,7 @@ from torch import Tensor
 from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import Indexing
 from indexcache.attention.positions import Positions
+from indexcache.recording.recorder import refuse_packed
 from indexcache.recording.trace import Sequence
 
 
@@ -73,6 +74,7 @@ class Player(Hook):
         return selected
 
     def _match_rows(self, positions: Positions) -> list[_Row]:
+        refuse_packed(positions)
         if positions.past.any():
             raise ValueError("replay drives a forward pass over whole sequences, not one that continues a cache")
         columns = [valid.nonzero()[:, 0] for valid in positions.valid.cpu()]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import Indexing
+from indexcache.attention.positions import Positions
 from indexcache.protocols import Cache
 from indexcache.recording.trace import Recording, Sequence
 
@@ -70,6 +71,11 @@ class Recorder:
             self._passes[-1].crop(self._passes[-1].length - excess)
 
 
+def refuse_packed(positions: Positions) -> None:
+    if positions.starts.any():
+        raise ValueError("record and replay take padded batches, not packed sequences")
+
+
 class RecordedPass(Hook):
     def __init__(self, recorder: Recorder, tokens: Tensor, cache: Cache | None) -> None:
         self.tokens, self.cache = tokens, cache
@@ -85,6 +91,7 @@ class RecordedPass(Hook):
     def select(self, indexing: Indexing) -> Tensor:
         selected = indexing.run()
         if not self._is_finished:
+            refuse_packed(indexing.positions)
             self.valid = indexing.positions.valid.cpu()
             self.indices[indexing.plan.layer] = selected.to("cpu", copy=True)
         return selected

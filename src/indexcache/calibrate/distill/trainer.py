@@ -43,10 +43,11 @@ class Distillation:
     pattern: Pattern
     losses: list[float] = field(repr=False)  # at each step, the mean over the Full layers
     _model: LanguageModel = field(repr=False)
+    _top_k: int | None = field(default=None, repr=False)  # if it was not the model's own
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model to a new folder as a stock checkpoint with this pattern."""
-        save_shared(self._model, self.pattern, Path(folder))
+        save_shared(self._model, self.pattern, Path(folder), top_k=self._top_k)
 
 
 def distill(
@@ -91,7 +92,9 @@ def distill(
         installation = calibrated.set_pattern(pattern)
         trainer = _Trainer(calibrated, installation, multi_layer)
         fresh = trainer.starting_state(learning_rate, train_model)
-        identity = identify(calibrated, samples, trained=fresh.weights) | {
+        trained = set(fresh.weights.values())
+        names_with_ties = {name for name, x in model.named_parameters(remove_duplicate=False) if x in trained}
+        identity = identify(calibrated, samples, trained=names_with_ties) | {
             TRAINED: fingerprint(model, lambda name: name in fresh.weights),
             "pattern": str(installation.pattern),
             "steps": steps,
@@ -123,7 +126,7 @@ def distill(
                     written.save(optimizer.state())
                 progress.set_postfix_str(f"{'dense' if dense else 'sparse'} KL {optimizer.losses[-1]:.3f}", False)
                 progress.update(step + 1 - progress.n)
-        return Distillation(installation.pattern, optimizer.losses, calibrated.model)
+        return Distillation(installation.pattern, optimizer.losses, calibrated.model, calibrated.options.top_k)
 
 
 def require_trainable(layout: Layout) -> None:

@@ -31,6 +31,13 @@ class Adapter(abc.ABC):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         """The modules of a layer to patch, with the forward that each gets."""
 
+    def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raises if the decoder is asked for something that this kind of layer cannot do."""
+
+    def makes_masks_for(self, model: object) -> bool:
+        """Whether `generate` may take its masks from `masks`, for this model around the decoder."""
+        return True
+
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
         """The decoder's `attention_mask` for running `layers`, whose caches give the past length."""
         layer_types = inputs.config.layer_types

@@ -5,41 +5,49 @@
 Sliding layers, and their masks, stay as they are.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from indexcache.attention import own_keys
 from indexcache.attention.indexing import IndexerQuery
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
 from indexcache.attention.sharing import ForwardPass
-from indexcache.hf import kv_cache
+from indexcache.hf import key_sums
 from indexcache.hf.layers.base import Forward, layer_indices, start_attention
 from indexcache.hf.layers.grouped import GroupedAdapter
 from indexcache.hf.masks import MaskInputs
-from indexcache.protocols import AttentionModule, Cache, GroupedModule
+from indexcache.protocols import AttentionModule, Cache, Config, GroupedModule
 
-# For the keys tensor of a dynamic cache: how many of each row's keys are valid, and their sum. Whatever crops, copies
-# or reorders a cache makes a new tensor, whose sum is then taken afresh.
-_KEY_SUMS = WeakIdKeyDictionary()
+_BIDIRECTIONAL = "this model attends in both directions, and sparse attention is causal"
 
 
 class DenseAdapter(GroupedAdapter):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         return [(attention, self.attend)] if self.family.uses_indexer(attention) else []
 
+    def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:
+        if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+            raise ValueError(_BIDIRECTIONAL)
+
+    def makes_masks_for(self, model: object) -> bool:
+        """One with a function of its own lets some tokens see later ones, which `_masks` then refuses."""
+        return not hasattr(type(model), "create_masks_for_generate")
+
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
-        if not getattr(inputs.config, "is_causal", True):
-            raise ValueError("this model's config makes it bidirectional, and sparse attention is causal")
-        if "sliding_attention" in (getattr(inputs.config, "layer_types", None) or ()):
+        if inputs.cu_seq_lens is not None:
+            inputs = _packed_by_position(inputs)
+        layer_types = getattr(inputs.config, "layer_types", None)
+        if layer_types and "sliding_attention" in layer_types:
             return super().masks(inputs, layers)
-        counts = self.mask(inputs, "full_attention", layers[0])
-        window = getattr(inputs.config, "sliding_window", None)
-        if window and not hasattr(inputs.config, "layer_types") and counts.shape[-1] - 1 > window:
-            raise ValueError(f"the context is longer than the model's sliding window of {window} tokens")
+        counts, window = self.mask(inputs, "full_attention", layers[0]), getattr(inputs.config, "sliding_window", None)
+        if window and not layer_types and counts.shape[-1] - 1 > window:
+            positions = Positions(counts, inputs.like.shape[1])
+            if (positions.ends - positions.starts).max() > window:
+                raise ValueError(f"the context is longer than the model's sliding window of {window} tokens")
         return counts
 
     def mask(self, inputs: MaskInputs, layer_type: str, layer: int) -> Any:
@@ -53,7 +61,7 @@ class DenseAdapter(GroupedAdapter):
 
     def is_prepared(self, attention_mask: object) -> bool:
         if isinstance(attention_mask, Tensor):
-            return attention_mask.dim() == 4 and attention_mask.dtype == torch.int64
+            return attention_mask.dtype == torch.int64 and attention_mask.shape[1:-1] == (1, 1)
         return super().is_prepared(attention_mask)
 
     def attend(
@@ -67,20 +75,24 @@ class DenseAdapter(GroupedAdapter):
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
+        if not attention.is_causal:
+            raise ValueError(_BIDIRECTIONAL)
         current = start_attention(attention, kwargs)
-        tokens = self.with_queries(attention, self.tokens(attention, hidden_states, position_embeddings))
+        tokens = self.tokens(attention, current, hidden_states, position_embeddings)
+        if plan.is_full:
+            tokens = self.with_queries(attention, tokens)
         new_keys = self.new_keys(attention, tokens)
-        known_sum = _take_key_sum(cache, plan.layer) if plan.is_full else None
+        known_sum = key_sums.take(cache, plan.layer) if plan.is_full else None
         cached_keys, cached_values = self.all_keys_and_values(attention, tokens, new_keys, cache, kwargs)
         keys, values = cached_keys.transpose(1, 2), cached_values.transpose(1, 2)
 
-        @torch.no_grad()
         def run_indexer() -> Tensor:
             assert tokens.query is not None
             positions = current.positions(attention_mask, hidden_states.shape[1])
-            mean_keys, total = own_keys.running_means(new_keys, _past_sum(keys, positions, known_sum), positions)
-            if cache is not None and not torch.compiler.is_compiling():
-                _KEY_SUMS[cached_keys] = positions.counts[:, -1], total
+            past_sum = key_sums.before_queries(keys.detach(), positions, known_sum)
+            mean_keys, total = own_keys.running_means(new_keys.detach(), past_sum, positions)
+            if cache is not None:
+                key_sums.keep(cached_keys, positions, total)
             return _select(plan, current, positions, tokens.query, keys, mean_keys)
 
         indices = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
@@ -113,20 +125,15 @@ def _select(
     return indexing.slots(current.hook.select(indexing))
 
 
-def _take_key_sum(cache: Cache | None, layer: int) -> tuple[Tensor, Tensor] | None:
-    stored = None if cache is None else kv_cache.growable_layer(cache, layer)
-    return None if stored is None or stored.keys is None else _KEY_SUMS.pop(stored.keys, None)
-
-
-def _past_sum(keys: Tensor, positions: Positions, known: tuple[Tensor, Tensor] | None) -> Tensor | None:
-    """Of the valid `keys` [B,S,G,D] before this call's."""
-    if known is not None and torch.equal(known[0], positions.past):
-        return known[1]
-    if not positions.max_past:
-        return None
-    slots = torch.arange(keys.shape[1], device=keys.device)
-    is_past = positions.valid_slots(keys.shape[1]) & (slots < positions.query_slots()[:, :1])
-    return keys.where(is_past[..., None, None], 0).sum(1, dtype=own_keys.sum_dtype(keys))
+def _packed_by_position(inputs: MaskInputs) -> MaskInputs:
+    """The same packing as breaks in the positions, which is how the masks of transformers are told of it."""
+    cache, sequences = inputs.cache, inputs.packed_sequences()
+    if cache is not None and (cache.is_compileable or cache.get_seq_length()):
+        raise ValueError("packed sequences cannot continue a cache or fill a static one; pad them instead")
+    if sequences is None or (inputs.padding is not None and not inputs.padding.all()):
+        raise ValueError("packed sequences cannot be padded too; make the padding a sequence of its own")
+    position_ids = torch.arange(sequences.shape[1], device=sequences.device) + sequences
+    return MaskInputs(inputs.config, inputs.like, None, None, position_ids, None)
 
 
 def _packed_counts(sequences: Tensor) -> Tensor:

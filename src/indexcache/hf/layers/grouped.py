@@ -1,7 +1,6 @@
 """What the adapters for grouped-query attention have in common. They read transformers' caches where they lie."""
 
 import abc
-import dataclasses
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +10,9 @@ from indexcache.attention.call import KeyValues
 from indexcache.attention.chunks import Tokens, by_chunks
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.rope import Rope, rotate_first
-from indexcache.families.grouped import GroupedFamily
+from indexcache.attention.rope import rotate_first
+from indexcache.attention.sharing import ForwardPass
+from indexcache.families.grouped import GroupedFamily, split_heads
 from indexcache.hf import kv_cache
 from indexcache.hf.layers.base import PASS, Adapter, Forward, layer_indices, start_attention
 from indexcache.protocols import AttentionModule, Cache, GroupedModule, IndexerModule
@@ -22,11 +22,15 @@ class GroupedAdapter(Adapter):
     family: GroupedFamily
 
     def tokens(
-        self, attention: GroupedModule, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor] | None
+        self,
+        attention: GroupedModule,
+        current: ForwardPass,
+        hidden: Tensor,
+        position_embeddings: tuple[Tensor, Tensor] | None,
     ) -> Tokens:
         if position_embeddings is None or not self.family.uses_rope(attention):
             return Tokens(hidden)
-        return Tokens(hidden, Rope(*position_embeddings))
+        return Tokens(hidden, current.halves_rope(*position_embeddings))
 
     def query(self, attention: GroupedModule, tokens: Tokens) -> layer.Query:
         if tokens.query is not None:
@@ -36,10 +40,9 @@ class GroupedAdapter(Adapter):
 
     def with_queries(self, attention: GroupedModule, tokens: Tokens) -> Tokens:
         """Makes all the queries ahead of attention, for a layer that also selects with them."""
-        heads = by_chunks(
-            tokens.hidden, tokens.hidden.shape[-1], lambda span: self.query(attention, tokens[span]).heads
-        )
-        return dataclasses.replace(tokens, query=heads)
+        hidden = tokens.hidden
+        heads = by_chunks(hidden, hidden.shape[-1], lambda span: self.query(attention, tokens[span]).heads)
+        return Tokens(hidden, tokens.rope, query=heads)
 
     def new_keys(self, attention: GroupedModule, tokens: Tokens) -> Tensor:
         """[B,T,G,D]."""
@@ -54,7 +57,7 @@ class GroupedAdapter(Adapter):
         self, attention: GroupedModule, tokens: Tokens, new_keys: Tensor, cache: Cache | None, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         """Caches the new tokens' keys and values, and returns every token's, as [B,G,S,D]."""
-        new_values = attention.v_proj(tokens.hidden).unflatten(-1, (-1, attention.head_dim))
+        new_values = split_heads(attention, attention.v_proj(tokens.hidden))
         keys, values = new_keys.transpose(1, 2), new_values.transpose(1, 2)
         if cache is None:  # a group's rows are gathered faster when they are neighbours
             return keys.contiguous(), values.contiguous()
@@ -108,7 +111,7 @@ class IndexedGroupedAdapter(GroupedAdapter):
             return self.slots_in(attention.indexer(*arguments, **{PASS: current}))
 
         indices = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
-        tokens = self.tokens(attention, hidden_states, position_embeddings)
+        tokens = self.tokens(attention, current, hidden_states, position_embeddings)
         keys, values = self.all_keys_and_values(attention, tokens, self.new_keys(attention, tokens), cache, kwargs)
         output = self.output(
             attention,

@@ -21,6 +21,8 @@ from indexcache.hf.layers.grouped import GroupedAdapter
 from indexcache.hf.masks import window_slots
 from indexcache.protocols import AttentionModule, Cache, GroupedModule, IndexerModule
 
+_TEMPORARIES = 8  # that rounding to NVFP4 makes
+
 
 class KolibriAdapter(GroupedAdapter):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
@@ -42,7 +44,7 @@ class KolibriAdapter(GroupedAdapter):
         **kwargs: Any,
     ) -> tuple[Tensor, None, Tensor | None]:
         current = start_attention(attention, kwargs)
-        tokens = self.with_queries(attention, self.tokens(attention, hidden_states, position_embeddings))
+        tokens = self.with_queries(attention, self.tokens(attention, current, hidden_states, position_embeddings))
         if attention.is_kv_shared_layer:
             keys, values = (x.to(hidden_states.device) for x in shared_kv_states[str(attention.kv_source_layer)])
         else:
@@ -101,10 +103,14 @@ class KolibriAdapter(GroupedAdapter):
             tokens = (index_pool[:, span, :, None].to(keys.device) * indexer.compression + members).flatten(2)
             return tokens.where((tokens >= 0) & (tokens < positions.ends[:, span, None]), -1)
 
+        if index_pool is not None and positions.length * indexer.pool_size < keys.shape[1]:
+            rounded = _rounded_at(keys, candidates(slice(0, positions.length)), to_nvfp4)
+        else:
+            rounded = by_chunks(keys, _TEMPORARIES * keys.shape[-1], lambda span: to_nvfp4(keys[:, span]))
         indexing = OwnKeysIndexing(
             plan=plan,
             positions=positions,
-            keys=to_nvfp4(keys),
+            keys=rounded,
             queries=queries,
             heads=indexer.num_heads,
             top_k=self.top_k(indexer, plan) + indexer.num_sink_tokens + indexer.num_local_tokens,
@@ -138,6 +144,14 @@ def _choose_pool(
     return by_chunks(positions.ends, max(count, indexer.num_heads * keys.shape[-1]), choose)
 
 
+def _rounded_at(keys: Tensor, candidates: Tensor, to_nvfp4: Callable[[Tensor], Tensor]) -> Tensor:
+    """`keys` [B,S,D] with only the candidates' rows filled in, which spares a decode step its long context."""
+    rows = torch.arange(len(keys), device=keys.device)[:, None], candidates.flatten(1).clamp_min(0)
+    rounded = torch.empty_like(keys)
+    rounded[rows] = to_nvfp4(keys[rows])
+    return rounded
+
+
 def _rounded_straight_through(rows: Tensor, to_nvfp4: Callable[[Tensor], Tensor]) -> Tensor:
     """Rounded values, with the gradient of the unrounded ones."""
 
@@ -145,4 +159,4 @@ def _rounded_straight_through(rows: Tensor, to_nvfp4: Callable[[Tensor], Tensor]
         part = rows[:, span]
         return part + (to_nvfp4(part) - part).detach()
 
-    return by_chunks(rows, 8 * rows[0, 0].numel(), rounded)  # rounding makes about eight temporaries
+    return by_chunks(rows, _TEMPORARIES * rows[0, 0].numel(), rounded)

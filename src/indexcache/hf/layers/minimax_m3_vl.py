@@ -8,7 +8,7 @@ from torch import Tensor
 from indexcache.attention.blocks import BlockIndexing
 from indexcache.attention.indexing import IndexerQuery, spread_outliers
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.rope import Rope, rotate_first
+from indexcache.attention.rope import for_halves, rotate_first
 from indexcache.hf import index_cache
 from indexcache.hf.layers.base import current_pass
 from indexcache.hf.layers.grouped import IndexedGroupedAdapter
@@ -30,7 +30,7 @@ class MiniMaxAdapter(IndexedGroupedAdapter):
         """The blocks [B,H,T,k], and their tokens' slots [B,H,T,k*block_size]."""
         current, int8, head_dim = current_pass(kwargs), plan.options.int8, indexer.head_dim
         hidden, length = hidden_states.detach(), hidden_states.shape[1]
-        rope = Rope(*(angles[..., :head_dim] for angles in position_embeddings))
+        rope = for_halves(*(angles[..., :head_dim] for angles in position_embeddings))
         positions = current.positions(attention_mask, length)
         index_cache.check(cache, plan, positions, tokens_per_key=1)
         with torch.set_grad_enabled(current.hook.trains_indexers):

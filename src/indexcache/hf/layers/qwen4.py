@@ -7,7 +7,7 @@ from torch import Tensor
 
 from indexcache.attention.indexing import IndexerQuery, Indexing, spread_outliers
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.rope import Rope, rotate_first
+from indexcache.attention.rope import Rope, for_halves, rotate_first
 from indexcache.hf import index_cache
 from indexcache.hf.layers.base import current_pass, stock_code
 from indexcache.hf.layers.grouped import IndexedGroupedAdapter
@@ -26,14 +26,15 @@ class Qwen4Adapter(IndexedGroupedAdapter):
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        current, int8, rope = current_pass(kwargs), plan.options.int8, Rope(*position_embeddings)
+        current, int8 = current_pass(kwargs), plan.options.int8
+        rope = current.halves_rope(*position_embeddings)
         heads, head_dim, tokens_per_key = indexer.index_n_heads, indexer.index_head_dim, indexer.compress_ratio
         positions = current.positions(attention_mask, hidden_states.shape[1])
         index_cache.check(cache, plan, positions, tokens_per_key)
         with torch.set_grad_enabled(current.hook.trains_indexers):
             projected = indexer.index_qk_proj(hidden_states.detach())
             token_queries, token_keys = projected.split([heads * head_dim, head_dim], -1)
-            keys = _all_keys(indexer, token_keys, rope, attention_mask, cache, int8)
+            keys = _all_keys(indexer, token_keys, Rope(*position_embeddings), attention_mask, cache, int8)
 
         def queries(span: slice) -> IndexerQuery:
             q = indexer.q_layernorm(token_queries[:, span].unflatten(-1, (heads, head_dim)))
@@ -61,6 +62,6 @@ def _all_keys(
     states = torch.cat([token_keys, *(angles.expand(batch, -1, -1) for angles in rope)], -1)
     groups, tail = stock_code(indexer).prepare_compression_groups(states, counts, size, index_cache.tail(cache, layer))
     means = groups[..., :head_dim].float().mean(2).to(token_keys.dtype)
-    first_rope = Rope(*groups[:, :, 0, head_dim:].chunk(2, -1))
+    first_rope = for_halves(*groups[:, :, 0, head_dim:].chunk(2, -1))
     keys = spread_outliers(rotate_first(indexer.k_layernorm(means)[:, :, None], first_rope)[:, :, 0], int8)
     return index_cache.append(cache, layer, keys, counts, length, tokens_per_key=size, tail=tail, groups=groups)
