@@ -93,7 +93,7 @@ def test_long_inputs_go_in_chunks(family, monkeypatch, native_calls):
 @torch.no_grad()
 def test_bf16_is_as_near_to_fp32_as_stock_is(family):
     """k covers the context here, since a selection that rounding flips would swamp the rounding itself."""
-    model, ids = tiny.make_model(family, torch.bfloat16, **tiny.with_top_k(family, 72)), tiny.make_tokens()
+    model, ids = tiny.make_model(family, torch.bfloat16, **tiny.with_top_k(family, 72)), tiny.make_tokens(batch=8)
     wide = tiny.make_model(family, **tiny.with_top_k(family, 72))
     wide.load_state_dict(model.state_dict())
     exact, stock = wide(ids).logits, model(ids).logits

@@ -57,6 +57,7 @@ class _Layer:
     """The attention module on its own, with the masks and angles that its decoder would make."""
 
     def __init__(self, setting: Setting) -> None:
+        from transformers import Qwen4MoeTextConfig
         from transformers.models.qwen4_moe import modeling_qwen4_moe as modeling
 
         keys: dict[str, Any] = {
@@ -66,7 +67,7 @@ class _Layer:
             "attn_implementation": "sdpa",
             **(_TOY if setting.quick else _SHAPE),
         }
-        self.config, self._setting = modeling.Qwen4MoeTextConfig(**keys), setting
+        self.config, self._setting = Qwen4MoeTextConfig(**keys), setting
         self._rotary = modeling.Qwen4MoeTextRotaryEmbedding(self.config).to(setting.device)
         self._modules = {name: modeling.Qwen4MoeTextAttention(self.config, 0).eval() for name in (OURS, STOCK)}
         self._modules[OURS].load_state_dict(self._modules[STOCK].state_dict())

@@ -30,7 +30,7 @@ def on_retrieval(report: dict[str, Any], name: str) -> str:
     found, difference = report["found"], report["difference"][name]
     counts = (
         f"It finds {found[name]} of {report['questions']} hidden codes, where the {report['baseline']} model finds "
-        f"{found['baseline']} ({100 * difference['mean']:+.0f} ± {100 * difference['margin']:.0f} points)"
+        f"{found['baseline']} ({100 * difference['mean']:+.0f} +/- {100 * difference['margin']:.0f} points)"
     )
     if not found["baseline"]:
         return f"{counts}, so this test is too hard to show anything."
@@ -56,4 +56,4 @@ def retrieval_rows(report: dict[str, Any]) -> list[list[str]]:
 def _nats(difference: Difference) -> str:
     if difference["margin"] is None:
         return f"{difference['mean']:+.4f} nats a token, on a single sample"
-    return f"{difference['mean']:+.4f} ± {difference['margin']:.4f} nats a token"
+    return f"{difference['mean']:+.4f} +/- {difference['margin']:.4f} nats a token"

@@ -6,14 +6,18 @@ so a cache that was copied, cropped or reordered moves to a buffer of its own, a
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from indexcache.protocols import Cache
+
+_HUGE_BYTES, _LINE_BYTES = 4 << 20, 64
 
 _BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
 _PAIRS = WeakIdKeyDictionary()  # the same for keys whose values have a buffer of their own
@@ -29,7 +33,10 @@ class _Pair:
 def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """`cache.update` for the new tokens' keys and values [B,G,T,D]."""
     stored = growable_layer(cache, layer)
-    if not _can_append(stored, keys):
+    if stored is not None and not stored.is_sliding and not stored.get_seq_length():
+        stored.lazy_initialization(keys, values)
+        stored.keys, stored.values = keys[:, :, :0], values[:, :, :0]
+    elif not _can_append(stored, keys):
         return cache.update(keys, values, layer, kwargs=kwargs)
     past, added = stored.keys.shape[2], keys.shape[2]
     buffers = _PAIRS.pop(stored.keys, None)
@@ -142,4 +149,11 @@ def _grown(stored: Tensor, length: int) -> Tensor:
 
 
 def _new_buffer(like: Tensor, length: int, width: int) -> Tensor:
-    return like.new_empty((*like.shape[:-2], length + max(64, length // 16), width))
+    shape = (*like.shape[:-2], length + max(64, length // 16), width)
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or type(like) is not Tensor or size < _HUGE_BYTES:
+        return like.new_empty(shape)
+    # Attention gathers rows from all over, which is up to half faster on huge pages. NumPy asks Linux for those.
+    memory = torch.from_numpy(numpy.empty(size + _LINE_BYTES, numpy.uint8))
+    start = -memory.data_ptr() % _LINE_BYTES
+    return memory[start : start + size].view(like.dtype).view(shape)
