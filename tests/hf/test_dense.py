@@ -1,6 +1,7 @@
 """Dense models, against stock transformers under masks that a plain float64 formula makes."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -12,13 +13,14 @@ from indexcache import Pattern, patch, record, replay, run_layers, search
 K, SINK, LOCAL = 12, 1, 3  # the last two are the defaults for this k
 
 
-def _allowed(q, k):
+def _allowed(q, k, scale):
     """[T,T] for one unpadded sequence, from its queries [H,T,D] and keys [G,T,D]."""
     q, k = q.double(), k.double().repeat_interleave(len(q) // len(k), 0)
     allowed = torch.zeros(q.shape[1], q.shape[1], dtype=torch.bool)
     for t in range(q.shape[1]):
         seen = k[:, : t + 1]
-        scores = torch.einsum("hd,hsd->hs", q[:, t], seen - seen.mean(1, keepdim=True)).relu().sum(0)
+        logits = scale * torch.einsum("hd,hsd->hs", q[:, t], seen - seen.mean(1, keepdim=True))
+        scores = (logits - 1.5 * math.log(max(1, (t + 1) / K))).relu().sum(0)
         scores[:SINK] = scores[-LOCAL:] = torch.inf
         allowed[t, scores.argsort(descending=True, stable=True)[:K]] = True
     return allowed
@@ -32,7 +34,7 @@ def oracle(family, pattern):
 
     def attention(module, q, k, v, mask, scaling, **kwargs):
         if letters.get(module.layer_idx) == "F":
-            latest.append(torch.stack([_allowed(*pair) for pair in zip(q.detach(), k.detach(), strict=True)]))
+            latest.append(torch.stack([_allowed(*pair, scaling) for pair in zip(q.detach(), k.detach(), strict=True)]))
         causal = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
         mask = latest[-1][:, None] if module.layer_idx in letters else causal.triu(1 - model.config.sliding_window)
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True)

@@ -10,6 +10,8 @@ from indexcache import ops
 from indexcache.attention.indexing import Indexing, consecutive
 from indexcache.attention.positions import Positions
 
+_MARGIN = 1.5  # logits for each e-fold of keys beyond top_k. docs/dense.md has the measurements behind it.
+
 
 @dataclass(kw_only=True)
 class OwnKeysIndexing(Indexing):
@@ -56,13 +58,17 @@ class OwnKeysIndexing(Indexing):
         return best if shift is None else (best - shift[..., None]).clamp_min_(-1)
 
 
-def centring_bias(q: Tensor, mean_keys: Tensor) -> Tensor:
-    """[B,T,H]: minus each head's mean logit, from `q` [B,T,H,D] and the mean [B,T,G,D] of the keys that it sees.
+def threshold_bias(q: Tensor, mean_keys: Tensor, seen: Tensor, top_k: int, scale: float) -> Tensor:
+    """[B,T,H]: minus the dot product above which a head's ReLU counts a key.
 
-    Softmax ignores that mean, so training leaves it anywhere. Far below 0, ReLU would make every key tie.
+    Softmax ignores a head's mean logit, so training leaves that anywhere, and the threshold starts from it. It then
+    rises with the keys that compete for each place. Otherwise the many keys that all heads like a little would crowd
+    out the few that one head needs. `mean_keys` [B,T,G,D] is the mean of the `seen` [B,T] keys of `q` [B,T,H,D].
     """
     by_group = q.float().unflatten(2, (mean_keys.shape[2], -1))
-    return -(by_group * mean_keys[:, :, :, None]).sum(-1).flatten(2)
+    mean_dots = (by_group * mean_keys[:, :, :, None]).sum(-1).flatten(2)
+    margin = (seen.clamp_min(top_k) / top_k).log() * (_MARGIN / scale)
+    return -(mean_dots + margin[..., None])
 
 
 def running_means(new_keys: Tensor, past_sum: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:

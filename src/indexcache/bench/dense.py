@@ -88,7 +88,11 @@ def _random_layers(setting: Setting, sizes: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM, Qwen3Config
 
     keys: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 1024, "max_position_embeddings": 1 << 17, **sizes}
-    return AutoModelForCausalLM.from_config(Qwen3Config(**keys), dtype=setting.dtype).to(setting.device).eval()
+    model = AutoModelForCausalLM.from_config(Qwen3Config(**keys), dtype=setting.dtype)
+    for layer in model.model.layers:
+        # With flat attention every score would tie at 0, and all queries would select the same, cached, rows.
+        layer.self_attn.q_norm.weight.data *= 3
+    return model.to(setting.device).eval()
 
 
 class _Contest:

@@ -1,6 +1,6 @@
 """The adapter for dense models. A Full layer scores the keys in its own cache with its own queries:
 
-    score[t,s] = sum_h relu(q[t,h] . (k[s] - the mean of the keys that t sees))
+    score[t,s] = sum_h relu(q[t,h] . (k[s] - the mean of the keys that t sees) - a margin)
 
 Sliding layers, and their masks, stay as they are.
 """
@@ -93,20 +93,26 @@ class DenseAdapter(GroupedAdapter):
             mean_keys, total = own_keys.running_means(new_keys.detach(), past_sum, positions)
             if cache is not None:
                 key_sums.keep(cached_keys, positions, total)
-            return _select(plan, current, positions, tokens.query, keys, mean_keys)
+            return _select(plan, current, positions, tokens.query, keys, mean_keys, attention.scaling)
 
         indices = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
         return self.output(attention, plan, current.hook, tokens, keys=keys, values=values, indices=indices), None
 
 
 def _select(
-    plan: LayerPlan, current: ForwardPass, positions: Positions, q: Tensor, keys: Tensor, mean_keys: Tensor
+    plan: LayerPlan,
+    current: ForwardPass,
+    positions: Positions,
+    q: Tensor,
+    keys: Tensor,
+    mean_keys: Tensor,
+    scale: float,
 ) -> Tensor:
-    options = plan.options
-    assert options.top_k is not None
+    options, top_k, seen = plan.options, plan.options.top_k, positions.ends - positions.starts
+    assert top_k is not None
 
     def queries(span: slice) -> IndexerQuery:
-        bias = own_keys.centring_bias(q[:, span], mean_keys[:, span])
+        bias = own_keys.threshold_bias(q[:, span], mean_keys[:, span], seen[:, span], top_k, scale)
         return IndexerQuery(q[:, span], torch.ones_like(bias), bias)
 
     # Padding at the ends only shifts a row's keys. They are copied only where it lies between them.
@@ -118,7 +124,7 @@ def _select(
         first_slots=positions.first_slots() if is_shifted else None,
         queries=queries,
         heads=q.shape[2],
-        top_k=options.top_k,
+        top_k=top_k,
         sink_tokens=options.sink_tokens,
         local_tokens=options.local_tokens,
     )
