@@ -215,7 +215,9 @@ def test_it_compiles_and_is_removed_exactly():
     expected, before = model(ids).logits, [sorted(vars(module)) for module in model.modules()]
     handle = patch(model, "FSFS", top_k=K)
     torch.compiler.reset()
-    tiny.assert_close(torch.compile(copy.deepcopy(model), backend="eager")(ids).logits, model(ids).logits)
+    short = copy.deepcopy(model)
+    del short.model.layers[2:]  # tracing takes seconds for each
+    tiny.assert_close(torch.compile(short, backend="eager")(ids).logits, short(ids).logits)
     handle.remove()
     assert [sorted(vars(module)) for module in model.modules()] == before
     assert torch.equal(model(ids).logits, expected)

@@ -209,12 +209,12 @@ def test_memory_grows_linearly(family):
     overrides = {
         "deepseek_v4": {"compress_rates": rates, "index_n_heads": 2},
         "qwen4_moe": {"indexer_n_heads": 2, "layer_types": ["indexed_attention"] * 4, "num_hidden_layers": 4},
-        "minimax_m3_vl": {"layer_types": ["indexed_attention"] * 4, "num_hidden_layers": 4, "index_block_size": 16},
+        "minimax_m3_vl": {"layer_types": ["indexed_attention"] * 5, "index_block_size": 16},
         "kolibri1_1": {},
         "llama": {"index_topk": tiny.TOP_K, "num_attention_heads": 2},
     }
     model = tiny.make_model(family, **overrides.get(family, {"index_n_heads": 2}))
-    patch(model, "FSSS")
+    patch(model, "FSSSS" if family == "minimax_m3_vl" else "FSSS")
     peaks = []
     for length in (64, 4000, 40_000):
         with peak_memory() as peak:

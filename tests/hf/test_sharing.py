@@ -168,7 +168,7 @@ def test_disk_offload(family, oracle, patch_first, tmp_path):
         options = {"device_map": places | {"lm_head": "cpu"}, "offload_folder": tmp_path / "offload"}
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
         handle = patch(model, "FSFS")
-    assert model.model.layers[1].self_attn.q_b_proj.weight.is_meta
+    assert all(weight.is_meta for weight in model.model.layers[1].self_attn.parameters())
     tiny.assert_close(model(ids).logits, oracle(ids).logits)
     assert torch.equal(model.generate(ids, max_new_tokens=2), oracle.generate(ids, max_new_tokens=2))
     handle.remove()
@@ -186,7 +186,11 @@ def test_indices_follow_the_layers_to_another_device():
 
 
 @torch.no_grad()
-def test_a_compiled_model(model, oracle):
+@pytest.mark.parametrize(("family", "layers"), [("glm_moe_dsa", 2), ("deepseek_v4", 4), ("minimax_m3_vl", 3)])
+def test_a_compiled_model(family, layers, model, oracle):
+    """Tracing takes seconds for each layer, so the models end at their first Shared one."""
     torch.compiler.reset()
     ids = tiny.make_tokens()
-    tiny.assert_close(torch.compile(model, backend="eager")(ids).logits, oracle(ids).logits)
+    del model.model.layers[layers:], oracle.model.layers[layers:]
+    whole = family != "minimax_m3_vl"  # its layers ask whether the batch is padded
+    tiny.assert_close(torch.compile(model, backend="eager", fullgraph=whole)(ids).logits, oracle(ids).logits)

@@ -19,6 +19,8 @@ def spoil_indexers(model):
     for indexer in tiny.indexers(model):
         for parameter in indexer.parameters():
             parameter.data.normal_()
+        if not list(indexer.parameters()):  # it selects with the layer's own heads
+            indexer.num_heads = 1
 
 
 def recorded(model, ids):

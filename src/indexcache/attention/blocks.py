@@ -30,11 +30,9 @@ class BlockIndexing(Indexing):
         self._is_valid = None if self.positions.is_unpadded() else self.positions.valid_slots(self.keys.shape[1])
         self.ends = (self._query_slots - self._first_slots + self.block_size).where(self.positions.valid, 0)
 
-    @torch.no_grad()
     def run(self) -> Tensor:
         return by_chunks(self.ends, self.heads * self.keys.shape[1], self.select)
 
-    @torch.no_grad()
     def select(self, span: slice) -> Tensor:
         size, query_slots = self.block_size, self._query_slots[:, span, None, None]
         scores = self._token_scores(span)
@@ -70,8 +68,8 @@ class BlockIndexing(Indexing):
 
     def _token_scores(self, span: slice) -> Tensor:
         """[B,T,H,S], with -inf for the keys that a query does not see."""
-        q, options = self.queries(span).q, self.plan.options
-        keys = self.keys[:, : self.positions.max_past + span.stop]
+        q, options = self.untracked_queries(span).q, self.plan.options
+        keys = self.keys.detach()[:, : self.positions.max_past + span.stop]
         # relu(x) - relu(-x) is x exactly, so the ops give plain dot products, with bits that no chunking changes.
         pairs = torch.stack([q, -q], -2).flatten(1, 2)
         signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])

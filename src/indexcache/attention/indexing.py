@@ -43,7 +43,6 @@ class Indexing:
         """In the largest temporary of `select`."""
         return self.heads * self.keys.shape[-1]
 
-    @torch.no_grad()
     def run(self) -> Tensor:
         """Every token's keys, as int32 [B,T,top_k] with -1 for none."""
         batch, length = self.ends.shape
@@ -59,10 +58,9 @@ class Indexing:
             selected[:, span] = self.select(span)
         return selected
 
-    @torch.no_grad()
     def select(self, span: slice) -> Tensor:
         """As `run`, for some of the tokens."""
-        query, options = self.queries(span), self.plan.options
+        query, options = self.untracked_queries(span), self.plan.options
         return ops.select(
             query.q,
             self.keys,
@@ -73,6 +71,11 @@ class Indexing:
             int8=options.int8,
             backend=options.backend,
         )
+
+    def untracked_queries(self, span: slice) -> IndexerQuery:
+        """Indices have no gradient. This is no decorator, since torch.compile cannot trace one on a new object."""
+        with torch.no_grad():
+            return self.queries(span)
 
     def slots(self, selected: Tensor, *, with_tail: bool = False) -> Tensor:
         """The cache slots of the tokens that `selected` keys stand for. It may write over them.

@@ -27,7 +27,6 @@ class OwnKeysIndexing(Indexing):
     def elements_per_token(self) -> int:
         return max(super().elements_per_token, self.candidates_width)
 
-    @torch.no_grad()
     def select(self, span: slice) -> Tensor:
         starts, ends = self.starts[:, span], self.ends[:, span]
         scored_starts = starts + self.sink_tokens
@@ -42,7 +41,7 @@ class OwnKeysIndexing(Indexing):
         return selected.where((ends - starts > self.top_k)[..., None], consecutive(starts, ends, self.top_k))
 
     def _best(self, span: slice, starts: Tensor, ends: Tensor) -> Tensor:
-        query, options, shift = self.queries(span), self.plan.options, self.first_slots
+        query, options, shift = self.untracked_queries(span), self.plan.options, self.first_slots
         best = ops.select(
             query.q,
             self.keys,
