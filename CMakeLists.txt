@@ -14,8 +14,8 @@ include_directories(csrc)
 # Contraction is off so that a value's bits cannot depend on which tile shape computed it.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fno-rtti)
 
-add_library(kernels MODULE csrc/api.cpp csrc/attention.cpp csrc/grouped_attention.cpp csrc/linear.cpp
-                           csrc/scores.cpp csrc/topk.cpp)
+file(GLOB schedules CONFIGURE_DEPENDS csrc/*.cpp)
+add_library(kernels MODULE ${schedules})
 set_target_properties(kernels PROPERTIES OUTPUT_NAME indexcache SUFFIX ".so" PREFIX "lib")
 
 include(CheckCXXSourceCompiles)

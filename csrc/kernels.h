@@ -25,8 +25,6 @@ constexpr int64_t kMaxScanHeads = 4;  // heads to a group for which keys are sco
 constexpr int64_t kSegment = 256;     // selected keys that share one softmax maximum
 constexpr int64_t kMaxVisit = 64;     // rows of grouped attention in one call of a kernel
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
-constexpr int64_t kMaxVectors = 4;    // inputs that `project` multiplies by a matrix in one pass
-constexpr int64_t kRowBlock = 64;     // matrix rows that it takes at a time
 constexpr int64_t kFilterStep = 256;  // scores filtered between two checks for a full shortlist
 
 // One strided row of an input. The stride is in bytes.
@@ -171,6 +169,9 @@ struct Engine {
                  Partial out);
 };
 
+struct LayerKernels;
+struct BackwardKernels;
+
 struct Kernels {
   const char* name;
   const Engine* fp32;
@@ -191,11 +192,8 @@ struct Kernels {
   void (*add_rows)(const Visit& visit, const float* weights, float* sums);
   // out = values * factor, as fp32 or bf16.
   void (*store_scaled)(const float* values, int64_t count, float factor, Dtype dtype, char* out);
-  // out[i][r] = inputs[i] . row r, for up to kMaxVectors inputs and kRowBlock contiguous fp32 or bf16 rows
-  // that lie `stride` bytes apart. Each input is padded with zeros to kMaxLanes.
-  void (*project)(const float* inputs, int64_t count, Row first, int64_t stride, int64_t rows, float (*out)[kRowBlock]);
-  // The same for a transposed matrix: out[i] = sum over r of inputs[i][r] * row r, padded to kMaxLanes.
-  void (*combine)(const float* inputs, int64_t count, Row first, int64_t stride, int64_t rows, float* out);
+  const LayerKernels* layer;
+  const BackwardKernels* backward;
   // Runs only multiply-adds on operands of 4, 2 or 1 bytes, and returns how many. 0 if the set has none such.
   int64_t (*peak_flops)(int64_t operand_bytes, int64_t rounds);
 };

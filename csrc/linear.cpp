@@ -1,5 +1,6 @@
 // Schedules the linear layers of a decode step: a task is a run of rows of one matrix, or all of a transposed one.
-#include "ops.h"
+#include "entry.h"
+#include "layer_ops.h"
 
 namespace ic {
 namespace {
@@ -52,14 +53,14 @@ void linear(Runtime& runtime, const LinearCall& call) {
     *loaded[worker] = head;
 
     if (transposed) {
-      kernels.combine(inputs[worker], tokens, {matrix, outputs, row_step, weight.dtype}, column_step, columns,
-                      totals[worker]);
+      kernels.layer->combine(inputs[worker], tokens, {matrix, outputs, row_step, weight.dtype}, column_step, columns,
+                             totals[worker]);
       for (int64_t token = 0; token < tokens; ++token) write(token, totals[worker] + token * padded_outputs, outputs);
       return;
     }
     float sums[kMaxVectors][kRowBlock] = {}, offsets[kRowBlock] = {};
-    kernels.project(inputs[worker], tokens, {matrix + first * row_step, columns, column_step, weight.dtype}, row_step,
-                    rows, sums);
+    kernels.layer->project(inputs[worker], tokens, {matrix + first * row_step, columns, column_step, weight.dtype},
+                           row_step, rows, sums);
     if (bias.data) kernels.fp32->stage({bias.at(first), rows, bias.step(0), bias.dtype}, (char*)offsets);
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t r = 0; r < kRowBlock; ++r) sums[token][r] += offsets[r];
@@ -69,3 +70,5 @@ void linear(Runtime& runtime, const LinearCall& call) {
 }
 
 }  // namespace ic
+
+IC_OP(linear)

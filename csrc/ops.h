@@ -46,19 +46,11 @@ struct AttentionCall {
   Keys values() const { return v.data ? Keys{v, kv.table, kv.requests, kv.format, v.size[kv.last_axis()], 0} : kv; }
 };
 
-struct LinearCall {
-  Tensor x;       // [...,K] or [...,H,K], with at most kMaxVectors tokens
-  Tensor weight;  // fp32 or bf16 [N,K] or [H,N,K], contiguous along K or N
-  Tensor bias;    // [N], or absent, as it must be for a weight that is not contiguous along K
-  Tensor out;     // fp32 or bf16 [...,N] or [...,H,N]
-};
-
 struct PeakFlopsCall {
   Tensor out;  // int64 [tasks]: the multiply-adds that each did
   int64_t operand_bytes, rounds;
 };
 
-void linear(Runtime& runtime, const LinearCall& call);
 void index_scores(Runtime& runtime, const ScoresCall& call);
 void topk(Runtime& runtime, const TopkCall& call);
 void select(Runtime& runtime, const SelectCall& call);

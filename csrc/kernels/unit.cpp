@@ -12,7 +12,8 @@
 #include "kernels/int8.h"
 #include "kernels/attention.h"
 #include "kernels/grouped_attention.h"
-#include "kernels/linear.h"
+#include "kernels/layer.h"
+#include "kernels/backward.h"
 #include "kernels/topk.h"
 #include "kernels/peak_flops.h"
 
@@ -32,7 +33,7 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, project, combine,
-                         peak_flops};
+                         top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, &kLayerKernels,
+                         &kBackwardKernels, peak_flops};
 
 }  // namespace ic::IC_ISA

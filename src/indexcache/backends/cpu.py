@@ -65,11 +65,6 @@ def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
         out.copy_(result)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]. ops/linear.py says what it takes."""
-    native.call("linear", native.describe(x, weight, bias, out))
-
-
 def peak_flops(operand_bytes: int, rounds: int) -> int:
     """Keeps every thread busy with bare multiply-adds, and returns the FLOPs that it did. For the benchmark."""
     counts = torch.empty(torch.get_num_threads(), dtype=torch.int64)

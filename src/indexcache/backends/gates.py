@@ -15,11 +15,16 @@ KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
         "topk": ("cpu.topk",),
         "attention": ("cpu.attention",),
         "linear": ("cpu.linear",),
+        "write_cache": ("cpu.write_cache",),
+        "hadamard": ("cpu.hadamard",),
+        "layer": ("cpu.layer",),
+        "backward": ("cpu.backward",),
     },
     "triton": {
         "scores": ("triton.scores",),
         "topk": ("triton.topk_row", "triton.topk_split"),
         "attention": ("triton.attention",),
+        "backward": ("triton.backward",),
     },
     "metal": {"scores": ("metal.scores",), "topk": ("metal.topk",), "attention": ("metal.attention",)},
 }

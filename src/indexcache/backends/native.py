@@ -13,15 +13,16 @@ from torch import Tensor
 
 import indexcache
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 ISA_VARIABLE = "INDEXCACHE_CPU_ISA"
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4, torch.uint8: 5}
 
 _FILE = "libindexcache.so"
-_OPS = ("index_scores", "topk", "select", "sparse_attention", "linear", "peak_flops")
 # ic::Tensor for each number of axes: address, dtype, four sizes and four strides.
 _LAYOUTS = {axes: struct.Struct(f"=Qq{axes}q{32 - 8 * axes}x{axes}q{32 - 8 * axes}x") for axes in (1, 2, 3, 4)}
 _ABSENT = bytes(_LAYOUTS[4].size)
+# Those of IC_OP in csrc/entry.h: the packed call, instruction set, threads, parallel_for, scratch and its capacity.
+_OP_ARGUMENTS = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
 _THREADS_FAILED, _TOO_LARGE = -1, -2  # what an op returns in place of a size
 _KEPT_SCRATCH = 4 << 20  # a calling thread keeps up to this much, which spares a decode step its allocations
 
@@ -58,9 +59,6 @@ def load() -> Library | str:
     integer, pointer = ctypes.c_int64, ctypes.c_void_p
     functions.ic_isa_name.restype = ctypes.c_char_p
     functions.ic_isa_name.argtypes = functions.ic_isa_supported.argtypes = [integer]
-    for name in _OPS:
-        op = getattr(functions, f"ic_{name}")
-        op.restype, op.argtypes = integer, [ctypes.c_char_p, integer, integer, pointer, pointer, integer]
     sets = {
         functions.ic_isa_name(number).decode(): number
         for number in range(functions.ic_isa_count())
@@ -103,6 +101,8 @@ def call(name: str, packed: bytes) -> None:
     """Runs an op on torch's threads, with scratch from torch's allocator."""
     loaded = library()
     op = getattr(loaded.functions, f"ic_{name}")
+    if op.argtypes is None:
+        op.restype, op.argtypes = ctypes.c_int64, _OP_ARGUMENTS
     arguments = packed, loaded.instruction_sets[instruction_set()], torch.get_num_threads(), loaded.parallel_for
     needed = op(*arguments, _scratch.address, _scratch.capacity)
     if needed > _scratch.capacity:

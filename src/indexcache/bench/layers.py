@@ -24,7 +24,15 @@ class Layer:
     stock_bytes: Callable[[int], int]  # about what stock needs for a length, to skip a run that would not fit
 
 
-def cases(family: str, setting: Setting) -> list[Case]:
+def glm5_cases(setting: Setting) -> list[Case]:
+    return _cases("glm-5", setting)
+
+
+def v4_flash_cases(setting: Setting) -> list[Case]:
+    return _cases("v4-flash", setting)
+
+
+def _cases(family: str, setting: Setting) -> list[Case]:
     """Both contenders at one length, and ours alone at a length that stock does not survive on 24 GiB."""
     require_transformers()
     layer, lengths = _LAYERS[family]

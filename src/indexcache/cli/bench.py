@@ -4,23 +4,44 @@ import argparse
 import dataclasses
 import importlib.util
 import warnings
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from indexcache.cli import info, options, text
 from indexcache.progress import bar
 
+if TYPE_CHECKING:
+    from indexcache.bench.timing import Setting
+
 _VERSION = 1  # of the JSON
 _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
-# These run only when they are named, since they download the demo's model, take many minutes or start vLLM.
-_PARTS = (*_OPS, *_MODELS, "smollm2", "qwen3", "qwen-next", "recall", "vllm")
+# The function in indexcache.bench that makes each part's cases. Parts that are not named above run only on request,
+# since they download the demo's model, take many minutes or start vLLM.
+_MAKERS = {
+    "machine": "machine:cases",
+    "select": "ops:select_cases",
+    "certified": "certified:cases",
+    "topk": "ops:topk_cases",
+    "attention": "ops:attention_cases",
+    "context": "context:cases",
+    "glm-5": "layers:glm5_cases",
+    "v4-flash": "layers:v4_flash_cases",
+    "sharing": "sharing:cases",
+    "decode": "decode:cases",
+    "smollm2": "dense:smollm2_cases",
+    "qwen3": "dense:qwen3_cases",
+    "qwen-next": "qwen_next:cases",
+    "recall": "recall:cases",
+    "streaming": "streaming:cases",
+    "backward": "backward:cases",
+    "training": "training:cases",
+    "vllm": "serving:cases",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=_PARTS, type=str.lower, action="append", help="a part; repeatable")
+    parser.add_argument("--only", choices=_MAKERS, type=str.lower, action="append", help="a part; repeatable")
     parser.add_argument(
         "--tokens", metavar="N", type=options.at_least(16), help="the length at which layers meet stock (default: 4096)"
     )
@@ -58,7 +79,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     parts = {*parts, *([plotted] if arguments.plot else [])}
     if parts - {*_OPS, "vllm"}:
         options.quiet_transformers()
-    cases = [case for part, make in _case_makers().items() if part in parts for case in make(setting)]
+    cases = [case for part in _MAKERS if part in parts for case in _cases(part, setting)]
 
     results: list[dict[str, Any]] = []
     for case in bar(cases, "Benchmarking", "case"):
@@ -77,24 +98,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-def _case_makers() -> dict[str, Callable[..., list[Any]]]:
-    from indexcache.bench import context, dense, layers, machine, ops, qwen_next, recall, serving, sharing
-
-    return {
-        "machine": machine.cases,
-        "select": ops.select_cases,
-        "topk": ops.topk_cases,
-        "attention": ops.attention_cases,
-        "context": context.cases,
-        "glm-5": partial(layers.cases, "glm-5"),
-        "v4-flash": partial(layers.cases, "v4-flash"),
-        "sharing": sharing.cases,
-        "smollm2": dense.smollm2_cases,
-        "qwen3": dense.qwen3_cases,
-        "qwen-next": qwen_next.cases,
-        "recall": recall.cases,
-        "vllm": serving.cases,
-    }
+def _cases(part: str, setting: "Setting") -> list[Any]:
+    module, function = _MAKERS[part].split(":")
+    return getattr(importlib.import_module(f"indexcache.bench.{module}"), function)(setting)
 
 
 def render(report: dict[str, Any]) -> str:

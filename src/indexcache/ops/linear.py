@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from indexcache import backends
-from indexcache.backends import cpu, reference
+from indexcache.backends import cpu, cpu_layer, reference
 from indexcache.backends.gates import Work
 from indexcache.ops import arguments
 from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
@@ -78,7 +78,7 @@ class Linear(NamedTuple):
         out = self.allocate()
         x, weight, bias, backend = self
         if backends.choose(backend, x.device, _WORK) is cpu:
-            cpu.linear(x, weight, bias, out)
+            cpu_layer.linear(x, weight, bias, out)
         else:
             reference.linear(x, weight, bias, out)
         return out
@@ -89,7 +89,7 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not can_skip_dispatcher(x, weight, bias):
         return torch.ops.indexcache.linear.default(x, weight, bias, "cpu")
     out = _new_output(x, weight)
-    cpu.linear(x, weight, bias, out)
+    cpu_layer.linear(x, weight, bias, out)
     return out
 
 
