@@ -1,0 +1,1 @@
+"""Cases for the gradients of the ops."""
