@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from indexcache.files import read_json_object, replaced_file
+from indexcache.files import read_json_object, replaced_file, require_writable_file, user_path
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern.config import Layers
 
@@ -53,10 +53,7 @@ class SearchResult:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON, atomically. It replaces an earlier search, but no other file."""
-        path = Path(path)
-        if path.exists() and path.stat().st_size and not is_search_file(path):
-            raise FileExistsError(f"{path} exists and is not a search result, so it is not replaced")
-        with replaced_file(path) as scratch:
+        with replaced_file(require_search_output(path)) as scratch:
             scratch.write_text(json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n")
 
     def to_json(self) -> dict[str, Any]:
@@ -93,8 +90,17 @@ class SearchResult:
             raise ValueError(f"{path} is a damaged search result ({type(error).__name__}: {error})") from None
 
 
-def is_search_file(path: Path) -> bool:
+def require_search_output(path: str | os.PathLike[str]) -> Path:
+    """Raises unless a search can be saved there. Returns the path with `~` expanded."""
+    path = require_writable_file(path)
+    if path.exists() and path.stat().st_size and not is_search_file(path):
+        raise FileExistsError(f"{path} exists and is not an indexcache search result, so it is not replaced")
+    return path
+
+
+def is_search_file(path: str | os.PathLike[str]) -> bool:
+    """A pipe is not one: looking would wait for it, and use it up."""
     try:
-        return read_json_object(path).get("format") == FORMAT
+        return user_path(path).is_file() and read_json_object(path).get("format") == FORMAT
     except (OSError, ValueError):
         return False

@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import importlib.util
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from indexcache.cli import info, options, text
+from indexcache.files import require_library, require_writable_file, user_path
 from indexcache.progress import bar
 
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", metavar="N", type=options.at_least(16), help="the length at which layers meet stock (default: 4096)"
     )
-    parser.add_argument("--plot", metavar="FILE", type=Path, help="draw time against context, as .png, .svg or .pdf")
+    parser.add_argument(
+        "--plot", metavar="FILE", type=user_path, help="draw time against context, as .png, .svg or .pdf"
+    )
     parser.add_argument("--quick", action="store_true", help="toy shapes, to see in seconds that everything runs")
     options.add_dtype(parser)
     options.add_device(parser)
@@ -54,8 +56,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must name a .png, .svg or .pdf file, not {arguments.plot}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise RuntimeError("--plot needs matplotlib: pip install matplotlib")
+    if arguments.plot:
+        require_library("matplotlib", "--plot")
+        require_writable_file(arguments.plot)
 
     if "vllm" in (arguments.only or ()) and not importlib.util.find_spec("vllm"):
         raise RuntimeError("--only vllm needs vLLM in this environment")

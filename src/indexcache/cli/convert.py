@@ -2,17 +2,17 @@
 
 import argparse
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from indexcache.cli import options
+from indexcache.files import require_new_folder, user_path
 
 DEFAULT_TOP_K = 256
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a llama, mistral or qwen2 model: a folder or a Hub name")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to create")
+    parser.add_argument("out", metavar="OUT", type=user_path, help="the folder to create")
     parser.add_argument(
         "--top-k",
         metavar="K",
@@ -23,10 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    require_new_folder(arguments.out)
+
     from indexcache.convert import convert
 
     options.quiet_transformers()
-    conversion = convert(arguments.source, arguments.out.expanduser(), arguments.top_k)
+    conversion = convert(arguments.source, arguments.out, arguments.top_k)
     return {"source": arguments.source, "out": str(arguments.out), **dataclasses.asdict(conversion)}
 
 

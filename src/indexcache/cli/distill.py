@@ -9,12 +9,12 @@ from typing import Any
 
 from indexcache.cli import calibration, options, text
 from indexcache.cli import model as models
-from indexcache.files import require_new_folder
+from indexcache.files import require_new_folder, require_writable_file, user_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.configure(parser)
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to create")
+    parser.add_argument("out", metavar="OUT", type=user_path, help="the folder to create")
     parser.add_argument("--steps", metavar="N", type=options.at_least(1), default=150, help="(default: %(default)s)")
     parser.add_argument(
         "--warmup", metavar="SHARE", type=float, default=0.9, help="of the steps attend densely (default: %(default)s)"
@@ -25,15 +25,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--own-layer", action="store_true", help="train each indexer for its own layer only")
     parser.add_argument("--train-model", action="store_true", help="in the sparse phase, train the other weights too")
     calibration.configure(parser)
-    parser.add_argument("--checkpoint", metavar="FILE", type=Path, help="resumed if it exists (default: beside OUT)")
+    parser.add_argument(
+        "--checkpoint", metavar="FILE", type=user_path, help="resumed if it exists (default: beside OUT)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    out = arguments.out.expanduser().resolve()
-    checkpoint = arguments.checkpoint or out.with_name(f"{out.name}.checkpoint.safetensors")
-    require_new_folder(out)
-    if out in checkpoint.resolve().parents:
-        raise ValueError("--checkpoint must lie outside OUT, which appears only when it is complete")
+    out = require_new_folder(arguments.out).resolve()
+    checkpoint = _checkpoint(arguments.checkpoint, out)
     with calibration.job(arguments, arguments.steps * int(os.environ.get("WORLD_SIZE", 1))) as job:
         from indexcache.calibrate.distill.trainer import distill, require_trainable
         from indexcache.calibrate.model import CalibrationModel
@@ -59,6 +58,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if arguments.checkpoint is None:
         checkpoint.unlink()
     return {**job.report, "out": str(arguments.out), "seconds": seconds, "held_out": losses, "kl": result.losses}
+
+
+def _checkpoint(given: Path | None, out: Path) -> Path:
+    if given is not None:
+        if given.resolve().is_relative_to(out) or out.is_relative_to(given.resolve()):
+            raise ValueError("--checkpoint must lie outside OUT, which is filled only when training is complete")
+        return require_writable_file(given)
+    try:
+        return require_writable_file(out.with_name(f"{out.name}.checkpoint.safetensors"))
+    except OSError as error:
+        raise ValueError(f"no checkpoint can be kept beside OUT ({error}); give --checkpoint") from None
 
 
 def render(report: dict[str, Any]) -> str:

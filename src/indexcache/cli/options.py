@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from indexcache.pattern import Pattern
@@ -44,7 +43,7 @@ def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pa
 def chosen_search(arguments: argparse.Namespace) -> SearchResult | None:
     """The search that --pattern names, if it names one."""
     given = arguments.pattern
-    is_file = given is not None and (given.lower().endswith(".json") or is_search_file(Path(given)))
+    is_file = given is not None and (given.lower().endswith(".json") or is_search_file(given))
     return SearchResult.load(given) if is_file else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from indexcache import families
 from indexcache.cli import options, text
-from indexcache.files import read_json_object, replaced_file
+from indexcache.files import read_json_object, replaced_file, user_path
 from indexcache.pattern import Pattern, with_pattern
 from indexcache.pattern.config import read_config, require_indexer
 from indexcache.search_result import SearchResult, is_search_file
@@ -17,11 +17,13 @@ from indexcache.search_result import SearchResult, is_search_file
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a config.json, its model folder, or a search's result")
     options.add_pattern(parser)
-    parser.add_argument("--apply", metavar="FILE", type=Path, help="write a copy of the config that has the pattern")
+    parser.add_argument(
+        "--apply", metavar="FILE", type=user_path, help="write a copy of the config that has the pattern"
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    source = Path(arguments.config).expanduser()
+    source = user_path(arguments.config)
     if is_search_file(source):
         if arguments.apply or arguments.pattern or arguments.freq:
             raise ValueError(f"give the model as CONFIG, and the search as --pattern {arguments.config}")

@@ -2,13 +2,13 @@
 
 import argparse
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 from indexcache.calibrate import verdict
 from indexcache.cli import calibration, info, options, pattern, text
 from indexcache.cli import model as models
-from indexcache.search_result import SearchResult, is_search_file
+from indexcache.files import require_library, require_writable_file, user_path
+from indexcache.search_result import SearchResult, is_search_file, require_search_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,15 +41,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--memory", metavar="SIZE", type=calibration.size, default="2GiB", help="for saved activations (default: 2GiB)"
     )
     parser.add_argument(
-        "--out", metavar="FILE", type=Path, default="search.json", help="resumed if it exists (default: search.json)"
+        "--out",
+        metavar="FILE",
+        type=user_path,
+        default="search.json",
+        help="resumed if it exists (default: search.json)",
     )
-    parser.add_argument("--report", metavar="FILE", type=Path, help="the HTML report (default: beside --out)")
+    parser.add_argument("--report", metavar="FILE", type=user_path, help="the HTML report (default: beside --out)")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     from indexcache.calibrate.search import report as html
 
-    page = arguments.report or arguments.out.with_suffix(".html")
+    require_library("matplotlib", "a search's report")
+    require_search_output(arguments.out)
+    page = require_writable_file(arguments.report or arguments.out.with_suffix(".html"))
     if page.resolve() == arguments.out.resolve():
         raise ValueError("--out and --report name the same file")
     html.check_replaceable(page)

@@ -10,7 +10,7 @@ from torch import Tensor
 from indexcache.attention.rope import Rope
 from indexcache.checkpoint import load
 from indexcache.convert import llama
-from indexcache.files import new_folder
+from indexcache.files import new_folder, require_new_folder, user_path
 from indexcache.progress import bar
 from indexcache.protocols import AttentionModule, Config, LanguageModel, Tokenizer
 from indexcache.sample import sample_text
@@ -37,18 +37,19 @@ class Conversion:
 
 @torch.no_grad()
 def convert(source: str, out: Path, top_k: int) -> Conversion:
-    """Writes the new folder `out`, which appears only once it has been checked against the source."""
+    """Writes the new folder `out`, whose files appear only once they have been checked against the source."""
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
+    out = require_new_folder(out)
     config = load.load_config(source)
     _check_convertible(config)
-    with new_folder(out) as folder:
-        model = load.load_model(source, "auto", config)
-        dtype = model.dtype if model.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold the constants
-        model = model.float()
-        tokenizer = load.load_tokenizer(source, config) if load.has_tokenizer(source) else None
-        tokens = _sample_tokens(config, tokenizer)
+    model = load.load_model(source, "auto", config)
+    dtype = model.dtype if model.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold the constants
+    model = model.float()
+    tokenizer = load.load_tokenizer(source, config) if load.has_tokenizer(source) else None
+    tokens = _sample_tokens(config, tokenizer)
 
+    with new_folder(out) as folder:
         _write(model, tokens, folder, dtype, top_k, source)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -124,7 +125,7 @@ def _write(model: LanguageModel, tokens: Tensor, folder: Path, dtype: torch.dtyp
         "index_topk": top_k,
         "topk_method": "noaux_tc",  # vLLM needs these two
         "indexer_rope_interleave": True,
-        "indexcache_conversion": {"version": FORMAT_VERSION, "source": Path(source).resolve().name},
+        "indexcache_conversion": {"version": FORMAT_VERSION, "source": user_path(source).resolve().name},
     }
     GlmMoeDsaConfig(**keys).save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -3,13 +3,12 @@
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from indexcache.files import replaced_file, safetensors_metadata
+from indexcache.files import replaced_file, require_library, require_writable_file, safetensors_metadata, user_path
 
 FORMAT = "indexcache.trace"
 VERSION = 1
@@ -51,16 +50,13 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, atomically. It replaces an earlier trace, but no other file."""
+        require_library("safetensors", "saving a trace")
         from safetensors.torch import save_file
 
         if not self._recording.sequences:
             raise ValueError("the trace is empty: it fills when its `with record(model)` block ends")
-        path = Path(path)
-        if (
-            path.exists()
-            and (path.is_dir() or path.stat().st_size)
-            and safetensors_metadata(path).get("format") != FORMAT
-        ):
+        path = require_writable_file(path)
+        if path.exists() and path.stat().st_size and safetensors_metadata(path).get("format") != FORMAT:
             raise FileExistsError(f"{path} exists and is not a trace, so it is not replaced")
         model = self._recording.model
         tensors = {f"indices.{layer}": torch.cat(self.indices(layer)) for layer in model["full_layers"]}
@@ -72,9 +68,10 @@ class Trace:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
         """Reads a file that `save` wrote."""
+        require_library("safetensors", "loading a trace")
         from safetensors.torch import load_file
 
-        path = Path(path)
+        path = user_path(path)
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not a file")
         metadata = safetensors_metadata(path)
