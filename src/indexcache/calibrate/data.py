@@ -1,54 +1,33 @@
-"""Calibration text as users have it, cut into samples of tokens."""
+"""Documents as tokens, and samples of those."""
 
-import importlib
-import importlib.util
-import json
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
-from indexcache.files import MAX_TEXT_BYTES, read_text
+from indexcache.calibrate.corpus.records import Document
 
 if TYPE_CHECKING:
     from indexcache.protocols import Tokenizer
 
-Document = str | list[dict[str, str]]  # text, or chat messages
-
-_LINES = (".jsonl", ".ndjson")
-_SUFFIXES = (".txt", ".md", *_LINES)
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
 _CHARACTERS_PER_TOKEN = 16  # above any tokenizer's average
-_DATASET_CHARACTERS = 32 << 20
+_PIECE = 1 << 16  # characters tokenised at a time: a tokenizer works in some 200 bytes for each
+_REACH = 1024  # characters, beyond which the text has no effect on a token
 _T = TypeVar("_T")
-
-
-def read_documents(paths: Sequence[str]) -> list[Document]:
-    """From files, and from the .txt, .md and JSON Lines files under folders: 256 MiB in all."""
-    files = [file for path in paths for file in _files(Path(path).expanduser())]
-    if sum(file.stat().st_size for file in files) > MAX_TEXT_BYTES:
-        raise ValueError(f"the text is over the limit of {MAX_TEXT_BYTES >> 20} MiB; name fewer files")
-    documents = [document for file in files for document in _documents(file) if document]
-    if not documents:
-        raise ValueError(f"{', '.join(paths)}: no text")
-    return documents
-
-
-def read_dataset(name: str) -> list[Document]:
-    """The start of the training split of a Hugging Face dataset, named as NAME or NAME:CONFIG."""
-    if not importlib.util.find_spec("datasets"):
-        raise RuntimeError('a dataset needs the datasets extra: pip install "indexcache[datasets]"')
-    documents, size = [], 0
-    rows = importlib.import_module("datasets").load_dataset(*name.split(":", 1), split="train", streaming=True)
-    for number, row in enumerate(rows):
-        if document := _record(row, f"{name}, row {number}"):
-            documents.append(document)
-        if (size := size + len(str(document))) > _DATASET_CHARACTERS:
-            break
-    return documents
 
 
 def joined(documents: list[Document], tokenizer: "Tokenizer") -> str:
     return (tokenizer.eos_token or "\n\n").join(_rendered(document, tokenizer) for document in documents)
+
+
+def tokenized(text: str, tokenizer: "Tokenizer") -> Sequence[int]:
+    """The ids of `tokenizer(text)`, found a piece at a time and held in four bytes each."""
+    bare, marked = tokenizer("a", add_special_tokens=False).input_ids, tokenizer("a").input_ids
+    start = next(i for i in range(len(marked) + 1) if marked[i : i + len(bare)] == bare)
+    tokens = array("i", marked[:start])
+    for piece in _token_pieces(text, tokenizer):
+        tokens.extend(piece)
+    tokens.extend(marked[start + len(bare) :])
+    return tokens
 
 
 def windows(text: str, tokenizer: "Tokenizer", length: int, count: int) -> list[list[int]]:
@@ -60,7 +39,7 @@ def windows(text: str, tokenizer: "Tokenizer", length: int, count: int) -> list[
     lead = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     runs, step = [], length - len(lead)
     for piece in pieces:
-        tokens = tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+        tokens = [token for part in _token_pieces(piece, tokenizer) for token in part]
         runs += [lead + tokens[start : start + step] for start in range(0, len(tokens) - step + 1, step)]
     return runs
 
@@ -71,55 +50,28 @@ def spread(items: Sequence[_T], count: int) -> list[_T]:
     return [items[i * len(items) // count] for i in range(count)]
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    files = sorted(file for file in visible if file.suffix.lower() in _SUFFIXES and file.is_file())
-    if not files:
-        raise ValueError(f"{path} holds no {', '.join(_SUFFIXES)} files")
-    return files
+def _token_pieces(text: str, tokenizer: "Tokenizer") -> Iterator[list[int]]:
+    """The text's tokens in order, without the special ones that a tokenizer adds."""
+
+    def encode(start: int, stop: int) -> list[int]:
+        return tokenizer(text[max(0, start) : stop], add_special_tokens=False, verbose=False).input_ids
+
+    start = 0
+    while start < len(text):
+        stop = len(text) if start + _PIECE >= len(text) else _cut(encode, start + _PIECE)
+        # A piece is tokenised after the text before it, since some tokenizers treat a beginning differently.
+        before, tokens = encode(start - _REACH, start), encode(start - _REACH, stop)
+        yield tokens[len(before) :] if tokens[: len(before)] == before else encode(start, stop)
+        start = stop
 
 
-def _documents(file: Path) -> Iterator[Document]:
-    text = read_text(file)
-    if file.suffix.lower() not in _LINES:
-        yield text.strip()
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():  # joined files have a byte-order mark in the middle
-            try:
-                record = json.loads(line)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise ValueError(f"{file}, line {number} is not valid JSON: {error}") from None
-            yield _record(record, f"{file}, line {number}")
-
-
-def _record(record: Any, place: str) -> Document:
-    fields = _folded(record)
-    for value in (record, *map(fields.get, ("text", "content", "messages", "conversations", "conversation"))):
-        if isinstance(value, str):
-            return value.strip()
-        if isinstance(value, list):
-            return [_message(message, place) for message in value]
-    if fields.get("text", "") is None:
-        return ""
-    raise ValueError(f'{place} has no "text" field and no "messages" list')
-
-
-def _message(message: Any, place: str) -> dict[str, str]:
-    fields = _folded(message)
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value")) or ""
-    if isinstance(content, list):
-        content = "".join(str(_folded(part).get("text") or "") for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise ValueError(f'{place} has a message without a "role" and a "content"')
-    role = role.strip().lower()
-    return {"role": _SPEAKERS.get(role, role), "content": content}
-
-
-def _folded(record: Any) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+def _cut(encode: Callable[[int, int], list[int]], first: int) -> int:
+    """A place from `first` on, such that the text after it changes no token before it. Failing that, `first`."""
+    for place in range(first, first + _REACH):
+        before = encode(place - _REACH, place)
+        if encode(place - _REACH, place + _REACH)[: len(before)] == before:
+            return place
+    return first
 
 
 def _rendered(document: Document, tokenizer: "Tokenizer") -> str:

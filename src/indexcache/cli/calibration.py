@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from indexcache.calibrate import data
+from indexcache.calibrate.corpus import read_documents
+from indexcache.cli import corpus, options
 from indexcache.cli import model as models
-from indexcache.cli import options
 from indexcache.sample import sample_text
 
 
@@ -33,11 +34,7 @@ def size(value: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     count = options.at_least(1)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--text", metavar="FILE", nargs="+", help=".txt, .md or .jsonl files, or folders (default: Python's help)"
-    )
-    source.add_argument("--dataset", metavar="NAME[:CONFIG]", help="a Hugging Face dataset; needs the datasets extra")
+    corpus.configure(parser, default="Python's help")
     parser.add_argument("--held-out-text", metavar="FILE", nargs="+", help="(default: the last fifth of the text)")
     parser.add_argument("--held-out", metavar="N", type=count, default=6, help="samples for the final figures")
     parser.add_argument("--tokens", metavar="N", type=options.at_least(2), help="in a sample (default: 8 times k)")
@@ -49,9 +46,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
     """`samples` is the most that all the ranks together want."""
-    documents = data.read_dataset(arguments.dataset) if arguments.dataset else None
-    documents = data.read_documents(arguments.text) if arguments.text else documents
-    others = data.read_documents(arguments.held_out_text) if arguments.held_out_text else None
+    documents = corpus.read(arguments)
+    others = read_documents(arguments.held_out_text, arguments.text_column) if arguments.held_out_text else None
+    if arguments.text_column is not None and documents is None and others is None:
+        raise ValueError("--text-column needs --text or --dataset")
 
     import torch
 

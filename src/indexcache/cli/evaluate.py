@@ -1,14 +1,13 @@
-"""Measure a model's loss on a text file, and how well it retrieves from it, under a sharing pattern."""
+"""Measure a model's loss on some text, and how well it retrieves from it, under a sharing pattern."""
 
 import argparse
 import math
 import warnings
-from typing import Any
+from typing import Any, cast
 
-from indexcache.calibrate import verdict
+from indexcache.calibrate import data, verdict
+from indexcache.cli import corpus, options, text
 from indexcache.cli import model as models
-from indexcache.cli import options, text
-from indexcache.files import read_text
 
 _CHARACTERS_PER_TOKEN = 64  # far above any tokenizer's average; bounds how much text --max-tokens needs
 
@@ -16,7 +15,7 @@ _CHARACTERS_PER_TOKEN = 64  # far above any tokenizer's average; bounds how much
 def configure(parser: argparse.ArgumentParser) -> None:
     length = options.at_least(2)
     models.configure(parser)
-    parser.add_argument("--text", metavar="FILE", required=True, help="a Unicode text file of up to 256 MiB")
+    corpus.configure(parser)
     parser.add_argument("--context", metavar="N", type=length, help="tokens in a window (default: 8 times k)")
     parser.add_argument("--max-tokens", metavar="N", type=length, help="take the loss on no more than this many")
     options.add_questions(parser, default=16)
@@ -27,20 +26,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    content = read_text(arguments.text)
-    if not content.strip():
-        raise ValueError(f"{arguments.text} has no text")
+    documents = corpus.read(arguments, strip=False) or []
 
     from indexcache.calibrate.comparison import compare_retrieval, default_lengths
     from indexcache.calibrate.evaluate import evaluate, windows
     from indexcache.calibrate.model import CalibrationModel
 
     described = models.describe(arguments)
-    patched, report = models.load_patched(arguments, described)
+    content = data.joined(documents, described.tokenizer)
     if arguments.max_tokens:
         content = content[: arguments.max_tokens * _CHARACTERS_PER_TOKEN]
-    tokens = described.tokenizer(content, verbose=False).input_ids
-    runs = windows(tokens[: arguments.max_tokens], arguments.context or described.default_context)
+    tokens = data.tokenized(content, described.tokenizer)
+    runs = windows(cast(list[int], tokens[: arguments.max_tokens]), arguments.context or described.default_context)
+    patched, report = models.load_patched(arguments, described)
     longest = runs[0].shape[1]
     if longest <= described.dense_length:
         warnings.warn(f"{longest} tokens fit in k={report['top_k']}, so every pattern gives this loss", stacklevel=1)

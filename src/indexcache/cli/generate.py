@@ -10,9 +10,10 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from indexcache.calibrate import verdict
+from indexcache.calibrate.corpus.records import mended
 from indexcache.cli import model as models
 from indexcache.cli import options, text
-from indexcache.files import decode_text, read_text
+from indexcache.files import read_stream, read_text
 from indexcache.progress import bar
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not 0 <= arguments.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, not {arguments.temperature}")
-    prompt = arguments.prompt
+    prompt = mended(arguments.prompt)
     if (path := arguments.prompt_file) is not None:
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input") if path == "-" else read_text(path)
+        prompt = read_stream(sys.stdin.buffer, "standard input") if path == "-" else read_text(path)
     if not prompt:
         raise ValueError("the prompt is empty")
 
