@@ -5,15 +5,52 @@
 
 namespace ic {
 
-constexpr int64_t kMaxVectors = 4;  // inputs that `project` multiplies by a matrix in one pass
-constexpr int64_t kRowBlock = 64;   // matrix rows that it takes at a time
+constexpr int64_t kMaxVectors = 4;             // inputs that `project` multiplies by a matrix in one pass
+constexpr int64_t kRowBlock = 64;              // matrix rows that it takes at a time
+constexpr int64_t kMaxStreams = 4;             // rows that it reads side by side
+constexpr int64_t kColumnStep = 2 * kMaxLanes;  // rows of fp32 in scratch are padded to it
+
+// Mirrored by NUMBERS in backends/cpu_layer.py. cache/weights.py says what the codes are.
+enum class Number : int64_t { f32, bf16, e4m3, int8, int4, e2m1, ue8m0, f16 };
+
+// One scale for each block of a quantised matrix. Steps are in bytes.
+struct Scales {
+  const char* data;
+  Number number;
+  int64_t row_step, column_step;
+  int64_t block_rows, block_columns;
+  double divisor;
+};
+
+// Weights with contiguous rows. Those in fp32 or bf16 have no scales.
+struct Matrix {
+  const char* data;
+  Number number;
+  int64_t rows, columns;
+  int64_t row_step;  // in bytes
+  Scales scales;
+};
+
+// Up to kMaxVectors inputs in fp32, each padded with zeros to kColumnStep.
+struct Inputs {
+  const float* data;
+  int64_t count, stride;
+};
 
 struct LayerKernels {
-  // out[i][r] = inputs[i] . row r, for up to kMaxVectors inputs and kRowBlock contiguous fp32 or bf16 rows
-  // that lie `stride` bytes apart. Each input is padded with zeros to kMaxLanes.
-  void (*project)(const float* inputs, int64_t count, Row first, int64_t stride, int64_t rows, float (*out)[kRowBlock]);
+  // out[i][r] = input i . row (first + r), for up to kRowBlock rows. A block's columns must be all of a row, or a
+  // power of two from kMaxLanes. Scratch holds kMaxStreams padded rows if there are scales.
+  void (*project)(Inputs inputs, const Matrix& matrix, int64_t first, float* scratch, float (*out)[kRowBlock]);
   // The same for a transposed matrix: out[i] = sum over r of inputs[i][r] * row r, padded to kMaxLanes.
-  void (*combine)(const float* inputs, int64_t count, Row first, int64_t stride, int64_t rows, float* out);
+  void (*combine)(Inputs inputs, Row first, int64_t stride, int64_t rows, float* out);
+  // Writes `count` rows from `first`, with any blocks, as contiguous floats. Scratch holds two padded rows.
+  void (*widen_rows)(const Matrix& matrix, int64_t first, int64_t count, float* scratch, Dtype dtype, char* out);
+  // Rounds padded fp32 values to a floating type.
+  void (*narrow_row)(const float* values, int64_t count, Dtype dtype, char* out);
+  // Writes one padded row in a quantised cache's format.
+  void (*encode)(Format format, bool ue8m0, const float* values, int64_t size, char* data, char* scales);
+  // The Hadamard transform of a padded row, times `factor`, in place.
+  void (*hadamard)(float* values, int64_t size, float factor);
 };
 
 }  // namespace ic

@@ -13,6 +13,56 @@ struct LinearCall {
   Tensor out;     // fp32 or bf16 [...,N] or [...,H,N]
 };
 
-void linear(Runtime& runtime, const LinearCall& call);
+struct QuantizedLinearCall {
+  Tensor x;     // [...,K], with a few tokens
+  Tensor bias;  // [N], or absent
+  Tensor out;   // [...,N]
+  Matrix weight;
+};
+
+struct DequantizeCall {
+  Tensor out;  // [N,K]
+  Matrix weight;
+};
+
+struct WriteCacheCall {
+  Tensor slots;   // [n]
+  Tensor values;  // [n,D] or [n,G,D]
+  Keys keys;      // with no table
+  int64_t ue8m0;
+};
+
+struct HadamardCall {
+  Tensor x, out;  // [n,D]
+  double factor;
+};
+
+// The rows along a tensor's last axis, counted over all its other axes.
+inline int64_t row_count(const Tensor& tensor) {
+  int64_t count = 1;
+  for (int axis = 0; axis < tensor.axes() - 1; ++axis) count *= tensor.size[axis];
+  return count;
+}
+
+inline Row row_of(const Tensor& tensor, int64_t number) {
+  const int last = tensor.axes() - 1;
+  const char* data = tensor.data;
+  for (int axis = last - 1; axis >= 0; --axis) {
+    data += number % tensor.size[axis] * tensor.step(axis);
+    number /= tensor.size[axis];
+  }
+  return {data, tensor.size[last], tensor.step(last), tensor.dtype};
+}
+
+constexpr int64_t padded(int64_t size) { return round_up(size, kColumnStep); }
+
+// Copies a row as fp32, padded with zeros.
+inline void stage_padded(const Kernels& kernels, Row row, float* out) {
+  kernels.fp32->stage(row, (char*)out);
+  std::fill(out + row.size, out + padded(row.size), 0.f);
+}
+
+// Rows to a task, so that a task is worth waking a thread for.
+constexpr int64_t rows_per_task(int64_t row_size) { return ceil_div(1 << 15, row_size); }
 
 }  // namespace ic

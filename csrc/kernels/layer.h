@@ -4,10 +4,14 @@
 #include "layer_kernels.h"
 
 // Each header builds on those above it.
+#include "simd/nibbles.h"
+#include "kernels/rounding.h"
+#include "kernels/weights.h"
 #include "kernels/linear.h"
+#include "kernels/encode.h"
 
 namespace ic::IC_ISA {
 
-constexpr LayerKernels kLayerKernels = {project, combine};
+constexpr LayerKernels kLayerKernels = {project, combine, widen_rows, narrow_row, encode_row, hadamard_row};
 
 }  // namespace ic::IC_ISA

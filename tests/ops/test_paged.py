@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from indexcache import PagedCache, hadamard, index_scores, select, sparse_attention, write_cache
+from indexcache.backends import gates
 from indexcache.cache.formats import FORMATS
 from indexcache.cache.numbers import E2M1, E4M3
 
@@ -125,3 +126,31 @@ def test_hadamard():
     torch.testing.assert_close(hadamard(q) @ hadamard(k).T, q @ k.T, atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="power of two"):
         hadamard(torch.ones(12))
+
+
+def test_the_kernels_fill_a_cache_unless_they_are_switched_off(native_calls, monkeypatch, recwarn):
+    def fill():
+        pages = torch.zeros_like(CACHE.pages)
+        write_cache(pages, torch.tensor([5]), hadamard(torch.arange(8.0)[None]), format="fp8")
+        return pages
+
+    by_kernels = fill()
+    monkeypatch.setenv(gates.DISABLE_VARIABLE, "cpu.write_cache, cpu.hadamard")
+    assert torch.equal(fill(), by_kernels)
+    assert native_calls == ["hadamard", "write_cache"]
+    assert not recwarn
+
+
+def test_rows_may_come_from_the_cache_itself_and_autograd_notices_a_write():
+    pages, x = torch.arange(4.0).view(1, 4, 1), torch.ones(1, requires_grad=True)
+    loss = (pages * x).sum()
+    write_cache(pages, torch.tensor([1, 2, 3]), pages[0, :3])
+    assert pages.flatten().tolist() == [0, 0, 1, 2]
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_hadamard_is_an_op_and_has_a_gradient():
+    x = torch.randn(3, 8, requires_grad=True)
+    torch.library.opcheck(torch.ops.indexcache.hadamard.default, (x.detach(),))
+    torch.testing.assert_close(torch.autograd.grad(hadamard(x), x, x)[0], hadamard(x))

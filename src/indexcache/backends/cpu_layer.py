@@ -1,10 +1,68 @@
 """The C++ kernels for the rest of a model's layer: packs each op's arguments as csrc/layer_ops.h declares them."""
 
+import struct
+
+import torch
 from torch import Tensor
 
-from indexcache.backends import native
+from indexcache.backends import cpu, native
+from indexcache.cache.keys import Keys
+from indexcache.cache.weights import QuantizedWeight
+
+# ic::Number in csrc/layer_kernels.h
+NUMBERS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    "e4m3": 2,
+    "int8": 3,
+    "int4": 4,
+    "e2m1": 5,
+    "ue8m0": 6,
+    torch.float16: 7,
+}
+
+_MATRIX = struct.Struct("=Q4q" + "Q5qd")  # ic::Matrix, which ends in its ic::Scales
+_MIN_BLOCK = 16  # kMaxLanes
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]. ops/linear.py says what it takes."""
     native.call("linear", native.describe(x, weight, bias, out))
+
+
+def reads_in_place(weight: QuantizedWeight) -> bool:
+    """Whether `quantized_linear` takes these blocks: no vector of a row may span two."""
+    columns = weight.block[1]
+    return columns >= weight.columns or (columns >= _MIN_BLOCK and columns.bit_count() == 1)
+
+
+def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> None:
+    """`x` has at most four axes."""
+    native.call("quantized_linear", native.describe(x, bias, out) + _describe_matrix(weight))
+
+
+def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
+    native.call("dequantize", native.describe(out) + _describe_matrix(weight))
+
+
+def write_cache(pages: Tensor, slots: Tensor, rows: Tensor, format: str | None, ue8m0: bool) -> None:
+    """Stores `rows` [N,D] or [N,G,D] at `slots` [N], but for those that are out of range."""
+    if rows.untyped_storage().data_ptr() == pages.untyped_storage().data_ptr():
+        rows = rows.clone()  # or one row's write could change a later row
+    keys = cpu.describe_keys(Keys(pages, format=format))
+    native.call("write_cache", native.describe(slots, rows) + keys + struct.pack("=q", ue8m0))
+
+
+def hadamard(x: Tensor, out: Tensor) -> None:
+    """`x` is [N,D]."""
+    native.call("hadamard", native.describe(x, out) + struct.pack("=d", x.shape[1] ** -0.5))
+
+
+def _describe_matrix(weight: QuantizedWeight) -> bytes:
+    codes, scales = weight.codes, weight.scales
+    row_stride, column_stride = scales.stride()
+    return _MATRIX.pack(
+        *(codes.data_ptr(), NUMBERS[weight.number], *weight.shape, codes.stride(0)),
+        *(scales.data_ptr(), NUMBERS[weight.scale_number or scales.dtype]),
+        *(row_stride * scales.itemsize, column_stride * scales.itemsize, *weight.block, weight.divisor),
+    )

@@ -89,6 +89,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         out[..., rows] = sums if bias is None else sums + bias[rows]
 
 
+def hadamard(x: Tensor) -> Tensor:
+    """Its sums have a fixed order, unlike a matrix product's, so every device gives the same bits."""
+    head_dim, wide, half = x.shape[-1], x.float(), 1
+    while half < head_dim:
+        a, b = wide.unflatten(-1, (head_dim // (2 * half), 2, half)).unbind(-2)
+        wide, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
+    return (wide * head_dim**-0.5).to(x.dtype)
+
+
 def attention_weights(
     q: Tensor, rows: Tensor, valid: Tensor, scale: float, sink: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """A weight matrix as quantised checkpoints store it: narrow codes, and a scale for each block of them."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from indexcache.cache.numbers import E2M1, E4M3, decode_ue8m0
 
 Number = Literal["e4m3", "int8", "int4", "e2m1"]
+ScaleNumber = Literal["e4m3", "ue8m0"]
 
 
 class QuantizedWeight(NamedTuple):
@@ -22,7 +24,7 @@ class QuantizedWeight(NamedTuple):
     columns: int
     scales: Tensor  # [ceil(out / block[0]), ceil(in / block[1])]: floats, or uint8 codes of `scale_number`
     block: tuple[int, int]
-    scale_number: Literal["e4m3", "ue8m0"] | None = None
+    scale_number: ScaleNumber | None = None
     divisor: float = 1.0
 
     @property
@@ -32,10 +34,22 @@ class QuantizedWeight(NamedTuple):
     def decode(self) -> Tensor:
         """The fp32 matrix. This is the specification, and it runs on any device."""
         rows, columns = self.shape
-        block_rows, block_columns = self.block
+        block_rows, block_columns = min(self.block[0], rows), min(self.block[1], columns)
         row_scales = self._decode_scales().repeat_interleave(block_rows, 0)[:rows]
         scales = row_scales.repeat_interleave(block_columns, 1)[:, :columns]
         return self._decode_codes()[:, :columns] * scales
+
+    def tiles(self, elements: int) -> Iterator[tuple[slice, "QuantizedWeight"]]:
+        """Runs of rows with about so many elements, each as a matrix of its own."""
+        rows, (block_rows, block_columns) = self.codes.shape[0], self.block
+        wanted = max(1, elements // max(1, self.columns))
+        span = max(1, wanted // block_rows) * block_rows  # a tile is whole blocks, or lies within one
+        for first in range(0, rows, span):
+            scales, last = self.scales[first // block_rows : (first + span) // block_rows], min(rows, first + span)
+            for begin in range(first, last, wanted):
+                run = slice(begin, min(last, begin + wanted))
+                block = min(block_rows, run.stop - begin), block_columns
+                yield run, self._replace(codes=self.codes[run], scales=scales, block=block)
 
     def _decode_codes(self) -> Tensor:
         if self.number == "int8":

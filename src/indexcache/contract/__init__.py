@@ -3,7 +3,7 @@
 A case takes a `Target`, and raises `AssertionError` if the back end breaks a rule of docs/ops.md.
 """
 
-from indexcache.contract import attention, backward, caches, grouped, linear, scores, selection
+from indexcache.contract import attention, backward, caches, grouped, linear, scores, selection, writing
 from indexcache.contract.target import CASES, Target
 
-__all__ = ["CASES", "Target", "attention", "backward", "caches", "grouped", "linear", "scores", "selection"]
+__all__ = ["CASES", "Target", "attention", "backward", "caches", "grouped", "linear", "scores", "selection", "writing"]

@@ -11,6 +11,7 @@ to do for each token, so the result is kept until the module changes. Two checks
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,12 @@ from indexcache.hf.linear import has_stock_forward
 _MAX_ERROR = 0.06  # admits layers that round their input to FP8
 _CHECKED_TOKENS = 16
 _DIRECTIONS = 16  # along which outputs are compared; a change in the matrix shows in all but a few
+
+
+class _KnownMatrix(Protocol):
+    """A quantised or streamed layer from `load`."""
+
+    def matrix(self) -> Tensor: ...
 
 
 @dataclass
@@ -57,6 +64,8 @@ class ProjectionMatrix:
         """The matrix [out,in] that `module` applies at this moment. `latents` [B,1,T,in] are the new tokens'."""
         if _is_plain(module) and not module_state.has_hooks(module):
             return module.get_parameter("weight")
+        if _knows_its_matrix(module) and not module_state.has_hooks(module):
+            return cast(_KnownMatrix, module).matrix()
         return self._get_indirectly(module, latents.detach(), has_cache)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -123,6 +132,12 @@ def _is_plain(module: nn.Module) -> bool:
         and module.bias is None
         and has_stock_forward(module)
     )
+
+
+def _knows_its_matrix(module: nn.Module) -> bool:
+    """Subclasses of `nn.Linear` only, since a wrapper may mean something else by the name."""
+    has_method = isinstance(module, nn.Linear) and callable(getattr(type(module), "matrix", None))
+    return has_method and module.bias is None and has_stock_forward(module)
 
 
 def _apply(module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:

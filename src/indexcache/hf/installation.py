@@ -175,7 +175,8 @@ class Installation:
         for key in (*config_keys.SCHEDULE_KEYS, config_keys.INDEXED_LAYERS_KEY):
             vars(text_config).pop(key, None)
         text_config.update(self.stated_config())
-        return type(model).save_pretrained(twin, *args, **kwargs)
+        write = vars(model).get("write_checkpoint", type(model).save_pretrained)  # `load` may have left weights on disk
+        return write(twin, *args, **kwargs)
 
 
 def install(model: nn.Module, layout: Layout, pattern: Pattern, options: Options) -> Installation:

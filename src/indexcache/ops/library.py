@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from indexcache.ops import arguments
+
 # Library.define and impl cost a quarter of custom_op's time for each call.
 LIBRARY = torch.library.Library("indexcache", "DEF")
 
@@ -48,6 +50,21 @@ def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
         if needs_graph and x.requires_grad:
             return False
     return True
+
+
+def is_inference(*tensors: Tensor | None) -> bool:
+    """Whether a kernel with no derivative may stand in for torch's ops: the tensors are plain, and nothing
+    differentiates, transforms or compiles the call.
+    """
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    needs_graph = torch.is_grad_enabled()
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested or (needs_graph and x.requires_grad):
+            return False
+    return not arguments.in_forward_mode()
 
 
 def _is_watched() -> bool:

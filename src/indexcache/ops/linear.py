@@ -13,7 +13,7 @@ from torch.nn import functional
 from indexcache import backends
 from indexcache.backends import cpu, cpu_layer, reference
 from indexcache.backends.gates import Work
-from indexcache.ops import arguments
+from indexcache.ops import arguments, quantized
 from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
 
 __all__ = ["MIN_WEIGHTS", "linear", "per_head"]
@@ -58,6 +58,7 @@ def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tens
 def register() -> None:
     define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
     LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
+    quantized.register()
 
 
 class Linear(NamedTuple):

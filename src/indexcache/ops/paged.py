@@ -1,14 +1,17 @@
 """Paged caches: describing one to the ops, and filling it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from indexcache import backends
+from indexcache.backends import cpu_layer, reference
+from indexcache.backends.gates import Work
 from indexcache.cache import keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import define
+from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, is_inference
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,11 @@ def write_cache(pages: Tensor, slots: Tensor, values: Tensor, *, format: str | N
     arguments.tensors(pages=pages, slots=slots, values=values)
     if torch.is_grad_enabled() and (values.requires_grad or pages.requires_grad):
         raise ValueError("values or pages require a gradient, which a cache cannot hold; detach them")
-    torch.ops.indexcache.write_cache.default(pages, slots, values, _format(format), arguments.flag("ue8m0", ue8m0))
+    call = pages, slots, values, _format(format), arguments.flag("ue8m0", ue8m0)
+    if can_skip_dispatcher(pages, slots, values):
+        WriteCache(*call).run()
+    else:
+        torch.ops.indexcache.write_cache.default(*call)
 
 
 def hadamard(x: Tensor) -> Tensor:
@@ -66,11 +73,9 @@ def hadamard(x: Tensor) -> Tensor:
     """
     arguments.tensors(x=x)
     shapes.check_hadamard(x)
-    head_dim, wide, half = x.shape[-1], x.float(), 1
-    while half < head_dim:  # sums in a fixed order, unlike a matrix product's, so every device gives the same bits
-        a, b = wide.unflatten(-1, (head_dim // (2 * half), 2, half)).unbind(-2)
-        wide, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
-    return (wide * head_dim**-0.5).to(x.dtype)
+    if not is_inference(x):
+        return reference.hadamard(x)
+    return Hadamard(x).run() if can_skip_dispatcher(x) else torch.ops.indexcache.hadamard.default(x)
 
 
 def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None, str | None]:
@@ -97,6 +102,10 @@ def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
 
 def register() -> None:
     define("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()", WriteCache)
+    define("hadamard(Tensor x) -> Tensor", Hadamard)
+    LIBRARY.impl(
+        "hadamard", torch.library.fallthrough_kernel, "Autograd"
+    )  # torch serves the calls that need a gradient
 
 
 class WriteCache(NamedTuple):
@@ -116,9 +125,45 @@ class WriteCache(NamedTuple):
         # On an accelerator this check would stall the stream, so there such a slot is skipped.
         if slots.numel() and slots.is_cpu and int(slots.max()) >= room:
             raise ValueError(f"slots holds {int(slots.max())}, but pages has only {room} slots")
-        if slots.numel() and room:
-            rows = values.reshape(slots.numel(), *values.shape[slots.dim() :])
-            keys.write(pages, slots.reshape(-1), rows, format, ue8m0)
+        if not values.numel() or not room:
+            return
+        if slots.dim() != 1:
+            slots, values = slots.reshape(-1), values.reshape(slots.numel(), *values.shape[slots.dim() :])
+        if kernels := _kernels(pages.device, "write_cache"):
+            kernels.write_cache(pages, slots, values, format, ue8m0)
+            torch.autograd.graph.increment_version(pages)
+        else:
+            keys.write(pages, slots, values, format, ue8m0)
+
+
+class Hadamard(NamedTuple):
+    x: Tensor
+
+    def allocate(self) -> Tensor:
+        shapes.check_hadamard(self.x)
+        return self.x.new_empty(self.x.shape)
+
+    def run(self) -> Tensor:
+        x, out = self.x, self.allocate()
+        kernels = _kernels(x.device, "hadamard")
+        if kernels is None or not x.numel():
+            return out.copy_(reference.hadamard(x))
+        kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
+        return out
+
+
+class _CacheKernels(Protocol):
+    def write_cache(self, pages: Tensor, slots: Tensor, rows: Tensor, format: str | None, ue8m0: bool, /) -> None: ...
+
+    def hadamard(self, x: Tensor, out: Tensor, /) -> None: ...
+
+
+def _kernels(device: torch.device, step: str) -> _CacheKernels | None:
+    """Those of the back end that has a kernel for `step`. Torch's ops serve where none has."""
+    name = backends.automatic(device, Work((step,)))
+    if name == "reference":
+        return None
+    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.choose(name, device, Work((step,))))
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:

@@ -10,11 +10,13 @@ from indexcache.backends.tiles import query_tiles
 from indexcache.cache import int8
 from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
+from indexcache.cache.weights import QuantizedWeight
 from indexcache.ops import arguments
 from indexcache.ops.arguments import INT32_MAX
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int32, torch.int64)
+_CODE_BITS = {"e4m3": 8, "int8": 8, "int4": 4, "e2m1": 4}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -107,6 +109,38 @@ def check_hadamard(x: Tensor) -> None:
     _check_kind("x", x, _FLOATS, x)
     if not x.dim() or int(x.shape[-1]).bit_count() != 1:
         raise ValueError(f"x must have a power of two as its last size, not {list(x.shape)}")
+
+
+def check_quantized(weight: QuantizedWeight) -> None:
+    codes, number, columns, scales, block, scale_number, _ = weight
+    if number not in _CODE_BITS:
+        raise ValueError(f"number must be one of {', '.join(map(repr, _CODE_BITS))}, not {number!r}")
+    if scale_number not in (None, "e4m3", "ue8m0"):
+        raise ValueError(f'scale_number must be "e4m3", "ue8m0" or None, not {scale_number!r}')
+    _check_kind("codes", codes, (torch.uint8,), codes)
+    is_float = scale_number is None and scales.is_floating_point()
+    _check_kind("scales", scales, (scales.dtype,) if is_float else (torch.uint8,) if scale_number else _FLOATS, codes)
+    if not 0 <= columns <= INT32_MAX or len(block) != 2 or not 1 <= min(block) <= max(block) <= INT32_MAX:
+        raise ValueError(f"columns must be a size and block two positive sizes, not {columns} and {list(block)}")
+    shape, row_bytes = codes.shape, (columns * _CODE_BITS[number] + 7) // 8
+    if len(shape) != 2 or shape[1] < row_bytes or (shape[1] > 1 and codes.stride(1) != 1):
+        raise ValueError(
+            f"codes must have contiguous rows of {row_bytes} bytes or more, but its shape is {list(shape)}"
+        )
+    wanted = (shape[0] + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1]
+    if scales.shape != wanted:
+        raise ValueError(f"scales must have shape {list(wanted)}, one for each block, not {list(scales.shape)}")
+
+
+def check_linear(x: Tensor, weight_shape: tuple[int, int], bias: Tensor | None, like: Tensor) -> None:
+    outputs, inputs = weight_shape
+    _check_kind("x", x, (*_FLOATS, torch.float64), like)
+    if not x.dim() or x.shape[-1] != inputs:
+        raise ValueError(f"x must have shape [..., {inputs}] to match the weight, not {list(x.shape)}")
+    if bias is not None:
+        _check_kind("bias", bias, (x.dtype,), like)
+        if bias.shape != (outputs,):
+            raise ValueError(f"bias must have shape [{outputs}] to match the weight, not {list(bias.shape)}")
 
 
 def new_output(name: str, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

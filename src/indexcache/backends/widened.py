@@ -1,0 +1,41 @@
+"""A linear layer for many tokens whose weights are narrower than its arithmetic: each tile is widened, then used."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from indexcache.backends import cpu
+from indexcache.backends.tiles import own_precision
+
+TILE_ELEMENTS = 1 << 21  # 8 MiB of fp32, which stays in the last cache between being written and read
+
+_Tile = TypeVar("_Tile")
+
+
+def operand(x: Tensor) -> torch.dtype:
+    """The type in which to multiply `x`. A CPU without instructions for a narrow one is several times slower in it."""
+    is_slow = x.is_cpu and (x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not cpu.has_bf16_dot()))
+    return torch.float32 if is_slow else x.dtype
+
+
+@own_precision
+def linear(
+    x: Tensor,
+    tiles: Iterable[tuple[slice, _Tile]],
+    widen: Callable[[_Tile, Tensor], object],
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """`tiles` are runs of the weight's rows, the longest first, and `widen(tile, matrix)` fills a matrix with one."""
+    dtype, columns = operand(x), x.shape[-1]
+    out = out.view(-1, out.shape[-1])
+    x, room = x.reshape(len(out), columns).to(dtype), None
+    for rows, tile in tiles:
+        if room is None:
+            room = x.new_empty(rows.stop - rows.start, columns)
+        matrix = room[: rows.stop - rows.start]
+        widen(tile, matrix)
+        out[:, rows] = functional.linear(x, matrix, None if bias is None else bias[rows].to(dtype))
