@@ -129,12 +129,13 @@ def test_a_message_whose_text_is_not_found_is_refused(tmp_path):
         read_documents(write(tmp_path / "a.json", json.dumps(["a", {"messages": [{"from": "human", "says": "Hi"}]}])))
 
 
-def test_metadata_in_a_folder_is_left_out_with_a_warning(tmp_path):
+@pytest.mark.parametrize("content", ['{"licence": "MIT"}', "[[1, 2]]", "// settings"])
+def test_metadata_in_a_folder_is_left_out_with_a_warning(tmp_path, content):
     write(tmp_path / "a.txt.gz", "a")
-    metadata = write(tmp_path / "info.json", [{"licence": "MIT"}])
-    with pytest.warns(UserWarning, match="left out.*info.json"):
+    metadata = write(tmp_path / "info.json", content)
+    with pytest.warns(UserWarning, match=r"left out.*info\.json"):
         assert read_documents([str(tmp_path)]) == ["a"]
-    with pytest.raises(ValueError, match="--text-column"):
+    with pytest.raises(ValueError, match=r"info\.json, (line|record) 1"):
         read_documents(metadata)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from indexcache.calibrate.corpus import formats
-from indexcache.calibrate.corpus.records import Document, NoTextField, document_of
+from indexcache.calibrate.corpus.records import Document, document_of
 from indexcache.files import require_library, user_path
 
 _DATASET_CHARACTERS = 32 << 20
@@ -69,9 +69,11 @@ def _record_documents(reader: formats.Reader, file: Path, is_named: bool) -> lis
     try:
         for place, record in reader.records(file):
             documents.append(document_of(record, f"{file}, {place}", reader.column))
-    except NoTextField as error:
+    except formats.TooMuchText:
+        raise
+    except ValueError as error:
         if is_named or documents or formats.suffix(file) != ".json":
             raise
         # Folders of text often have their metadata in .json files.
-        warnings.warn(f"a file is left out: {error}", stacklevel=1)
+        warnings.warn(f"a .json file is left out: {error}", stacklevel=1)
     return [document for document in documents if document]

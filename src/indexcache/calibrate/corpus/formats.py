@@ -19,6 +19,10 @@ _VALUE_START = re.compile(r"[^\s\ufeff]")  # joined files have a byte-order mark
 _BATCH_ROWS = 16  # few, since one long value may stand for every row of a Parquet column
 
 
+class TooMuchText(ValueError):
+    """The files come to more than the limit on size."""
+
+
 def suffix(file: Path) -> str:
     """In lower case, and without that of any compression."""
     return (Path(file.stem) if file.suffix.lower() in _DECOMPRESSORS else file).suffix.lower()
@@ -80,7 +84,7 @@ class Reader:
 
     def _require_room(self, size: int, file: Path) -> None:
         if size > self._bytes_left:
-            raise ValueError(
+            raise TooMuchText(
                 f"{file} takes the text over the limit of {MAX_TEXT_BYTES >> 20} MiB, uncompressed; "
                 "name fewer files, or give their folder as --dataset, which reads only the start"
             )

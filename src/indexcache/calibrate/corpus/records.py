@@ -20,19 +20,12 @@ _SPEAKERS = {"human": "user", "gpt": "assistant"}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class NoTextField(ValueError):
-    def __init__(self, place: str, names: Iterable[str], column: str | None) -> None:
-        wanted = '"text", "messages" or other usual field' if column is None else f'"{column}" field'
-        listed = ", ".join(f"{name!r:.40}" for name in list(names)[:12]) or "none"
-        super().__init__(f"{place} has no {wanted} with text; name one with --text-column (its fields: {listed})")
-
-
 def document_of(record: Any, place: str, column: str | None = None) -> Document:
     """Empty if the record's text is. `place` names the record in errors, and `column` the field to take."""
     if not isinstance(record, dict):
         if column is None and isinstance(record, str | list):
             return _document(record, place)
-        raise NoTextField(place, [], column)
+        raise _no_text_field(place, [], column)
 
     fields = _folded(record)
     if column is None:
@@ -46,7 +39,7 @@ def document_of(record: Any, place: str, column: str | None = None) -> Document:
         return exchange
     if values and all(isinstance(value, str | list | None) for value in values):
         return ""
-    raise NoTextField(place, record, column)
+    raise _no_text_field(place, record, column)
 
 
 def wanted_fields(names: Sequence[str], column: str | None, place: str) -> list[str]:
@@ -55,7 +48,7 @@ def wanted_fields(names: Sequence[str], column: str | None, place: str) -> list[
         return [column]
     wanted = [name for name in names if _fold(name) in (_FIELDS if column is None else [_fold(column)])]
     if not wanted:
-        raise NoTextField(place, names, column)
+        raise _no_text_field(place, names, column)
     return wanted
 
 
@@ -66,6 +59,12 @@ def is_message(value: Any) -> bool:
 def mended(text: str) -> str:
     """Half an emoji, which JSON can hold and no tokenizer takes, becomes the replacement character."""
     return _SURROGATE.sub("\ufffd", text)
+
+
+def _no_text_field(place: str, names: Iterable[str], column: str | None) -> ValueError:
+    wanted = '"text", "messages" or other usual field' if column is None else f'"{column}" field'
+    listed = ", ".join(f"{name!r:.40}" for name in list(names)[:12]) or "none"
+    return ValueError(f"{place} has no {wanted} with text; name one with --text-column (its fields: {listed})")
 
 
 def _document(value: str | list[Any], place: str) -> Document:
