@@ -4,17 +4,15 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <thread>
 
+#include "host.h"
 #include "kernels.h"
 
 namespace ic {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// The signature of torch_parallel_for. Using torch's threads avoids a second pool fighting the first.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
-                                void* context);
 
 // A part of the scratch memory, repeated for each of several users.
 template <class T>
@@ -31,10 +29,11 @@ class Runtime {
   const Kernels& kernels;
   const int64_t threads;
 
-  Runtime(const Kernels& kernels, int64_t threads, ParallelFor parallel_for, char* scratch, int64_t capacity)
+  Runtime(const Kernels& kernels, int64_t threads, const Host& host, char* scratch, int64_t capacity)
       : kernels(kernels),
-        threads(parallel_for ? threads : 1),
-        parallel_for_(parallel_for),
+        threads(host.parallel_for ? threads : 1),
+        host_(host),
+        signals_(host),
         scratch_(scratch),
         capacity_(capacity) {}
 
@@ -53,26 +52,38 @@ class Runtime {
   // What an entry point returns: the scratch size, -1 if the threads could not be run, or -2 if it is too large.
   int64_t result() const { return too_large_ ? -2 : failed_ ? -1 : reserved_; }
 
+  // Whether the op has been interrupted. No task starts after that, so outputs and scratch may hold anything.
+  // A task that can last a good part of a second should ask, and return.
+  bool is_interrupted() { return signals_.poll(); }
+
   // Runs body(worker, task) for every task. Workers take tasks from a counter, since causal rows differ
-  // in length. None waits for another, so they may equally run one after the other.
+  // in length. None needs another to have started, so they may equally run one after the other.
   template <class Body>
   void run(int64_t tasks, Body body) {
     const int64_t count = workers(tasks);
-    std::atomic<int64_t> next{count};
+    const Clock::time_point started = Clock::now();
+    std::atomic<int64_t> next{count}, busy{0};
     auto work = [&](int64_t begin, int64_t end) {
+      ++busy;
       for (int64_t worker = begin; worker < end; ++worker)
-        for (int64_t task = worker; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed))
+        for (int64_t task = worker; task < tasks && !is_interrupted();
+             task = next.fetch_add(1, std::memory_order_relaxed))
           body(worker, task);
+      --busy;
+      // In the pool's own barrier, the calling thread would be deaf until the last long task had ended.
+      if (signals_.reach_this_thread() && Clock::now() - started > kSignalPeriod)
+        while (busy && !is_interrupted()) std::this_thread::sleep_for(std::chrono::microseconds(100));
     };
     if (count <= 1) return work(0, count);
     const auto call = [](int64_t begin, int64_t end, void* context) { (*(decltype(work)*)context)(begin, end); };
-    failed_ |= parallel_for_(0, count, 1, call, &work) != 0;
+    failed_ |= host_.parallel_for(0, count, 1, call, &work) != 0;
   }
 
  private:
   static constexpr int64_t kMaxScratch = int64_t{1} << 46;
 
-  ParallelFor parallel_for_;
+  const Host& host_;
+  Signals signals_;
   char* scratch_;  // aligned to 64 bytes
   int64_t capacity_, reserved_ = 0;
   bool failed_ = false, too_large_ = false;

@@ -36,6 +36,7 @@ class Scorer {
         columns(columns),
         tile(ceil_div(queries, ceil_div(queries, max_queries))),
         tiles(indexer.q.size[0] * ceil_div(queries, tile)),
+        runtime_(runtime),
         in_(indexer),
         engine_(engine_for(runtime.kernels, indexer.q, indexer.k)),
         scoring_(scoring_for(runtime.kernels, indexer)),
@@ -96,7 +97,12 @@ class Scorer {
     Steps steps(in_, rows, scored, mine);
     Step pair[2], *step = pair, *next = pair + 1;
     bool is_packed = false;
+    int64_t unpolled = 0;  // heads that have met a block since the last look for an interruption
     for (steps.first(*step); step->places.size(); std::swap(step, next)) {
+      if (unpolled += step->queries.size() * group_heads_; unpolled >= 4096) {
+        if (runtime_.is_interrupted()) return;
+        unpolled = 0;
+      }
       steps.after(*step, *next);
       const bool repeats = has_same_keys(*step, *next);
       Ahead ahead = {next->keys, next->keys + (repeats ? 0 : next->places.size()), in_.k.bytes()};
@@ -156,6 +162,7 @@ class Scorer {
                      spare_[worker], view(worker, 0, {member, member + 1}));
   }
 
+  Runtime& runtime_;
   const Indexer& in_;
   const Engine& engine_;
   const Scoring& scoring_;

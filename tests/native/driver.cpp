@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "../../csrc/host.h"
+
 namespace {
 
 using Body = void (*)(int64_t, int64_t, void*);
@@ -34,7 +36,8 @@ std::vector<char> read_bytes() {
 }
 
 void serve_one_call(void* library) {
-  using Op = int64_t (*)(const void*, int64_t, int64_t, decltype(parallel_for)*, char*, int64_t);
+  using Op = int64_t (*)(const void*, int64_t, int64_t, const ic::Host*, char*, int64_t);
+  const ic::Host host = {parallel_for, nullptr, nullptr, nullptr};
   const std::vector<char> name = read_bytes();
   const Op op = (Op)dlsym(library, std::string(name.begin(), name.end()).c_str());
   const int64_t set = read_integer(), threads = read_integer();
@@ -46,9 +49,9 @@ void serve_one_call(void* library) {
     const char* address = tensor.data();
     std::memcpy(&call[place], &address, sizeof address);
   }
-  if (const int64_t needed = op(call.data(), set, threads, parallel_for, nullptr, 0); needed > 0) {
+  if (const int64_t needed = op(call.data(), set, threads, &host, nullptr, 0); needed > 0) {
     char* scratch = (char*)std::memset(std::aligned_alloc(64, needed), 0xff, needed);
-    op(call.data(), set, threads, parallel_for, scratch, needed);
+    op(call.data(), set, threads, &host, scratch, needed);
     std::free(scratch);
   }
   for (const std::vector<char>& tensor : tensors) std::fwrite(tensor.data(), 1, tensor.size(), stdout);

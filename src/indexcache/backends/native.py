@@ -7,6 +7,7 @@ import struct
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ _FILE = "libindexcache.so"
 # ic::Tensor for each number of axes: address, dtype, four sizes and four strides.
 _LAYOUTS = {axes: struct.Struct(f"=Qq{axes}q{32 - 8 * axes}x{axes}q{32 - 8 * axes}x") for axes in (1, 2, 3, 4)}
 _ABSENT = bytes(_LAYOUTS[4].size)
-# Those of IC_OP in csrc/entry.h: the packed call, instruction set, threads, parallel_for, scratch and its capacity.
+# Those of IC_OP in csrc/entry.h: the packed call, instruction set, threads, host, scratch and its capacity.
 _OP_ARGUMENTS = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
 _THREADS_FAILED, _TOO_LARGE = -1, -2  # what an op returns in place of a size
 _KEPT_SCRATCH = 4 << 20  # a calling thread keeps up to this much, which spares a decode step its allocations
@@ -34,12 +35,29 @@ class Library:
     parallel_for: int | None  # the address of torch's, if it exports one
 
 
-class _Scratch(threading.local):
+class _Host(ctypes.Structure):
+    """ic::Host in csrc/host.h."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_void_p) for name in ("parallel_for", "release_gil", "acquire_gil", "check_signals")
+    )
+
+
+class _Scratch(NamedTuple):
     owner: Tensor | None = None
-    address = capacity = 0
+    address: int = 0
+    capacity: int = 0
 
 
-_scratch = _Scratch()
+_NO_SCRATCH = _Scratch()
+
+
+class _Thread(threading.local):
+    host: "ctypes._CArgObject | None" = None
+    scratch = _NO_SCRATCH
+
+
+_thread = _Thread()
 
 
 @functools.cache
@@ -50,7 +68,7 @@ def load() -> Library | str:
     if not paths:
         return f"{_FILE} was not built; reinstall indexcache with GCC or Clang"
     try:
-        functions = ctypes.CDLL(str(paths[0]))
+        functions = ctypes.PyDLL(str(paths[0]))  # an op releases the GIL itself, and may return with an exception set
     except OSError as error:
         return f"{_FILE} does not load: {error}"
     if functions.ic_abi_version() != ABI_VERSION:
@@ -94,24 +112,41 @@ def describe(*tensors: Tensor | None) -> bytes:
 
 def drop_scratch() -> None:
     """Frees the scratch that this thread has kept."""
-    _scratch.owner, _scratch.address, _scratch.capacity = None, 0, 0
+    _thread.scratch = _NO_SCRATCH
 
 
 def call(name: str, packed: bytes) -> None:
-    """Runs an op on torch's threads, with scratch from torch's allocator."""
+    """Runs an op on torch's threads, with scratch from torch's allocator. Ctrl-C stops it.
+
+    So does any signal handler that raises. The op's outputs are then partly written.
+    """
     loaded = library()
     op = getattr(loaded.functions, f"ic_{name}")
     if op.argtypes is None:
         op.restype, op.argtypes = ctypes.c_int64, _OP_ARGUMENTS
-    arguments = packed, loaded.instruction_sets[instruction_set()], torch.get_num_threads(), loaded.parallel_for
-    needed = op(*arguments, _scratch.address, _scratch.capacity)
-    if needed > _scratch.capacity:
+    host = _thread.host or _lend_host(loaded)
+    arguments = packed, loaded.instruction_sets[instruction_set()], torch.get_num_threads(), host
+    # A signal handler runs in the middle of an op, and may call another, which must not find the same scratch.
+    kept, _thread.scratch = _thread.scratch, _NO_SCRATCH
+    needed = op(*arguments, kept.address, kept.capacity)
+    if needed > kept.capacity:
         owner = torch.empty(needed + 64, dtype=torch.uint8, device="cpu")
-        address = (owner.data_ptr() + 63) & ~63
-        if needed <= _KEPT_SCRATCH:
-            _scratch.owner, _scratch.address, _scratch.capacity = owner, address, needed
-        needed = op(*arguments, address, needed)
+        fresh = _Scratch(owner, address=(owner.data_ptr() + 63) & ~63, capacity=needed)
+        kept = fresh if needed <= _KEPT_SCRATCH else kept
+        needed = op(*arguments, fresh.address, fresh.capacity)
+    _thread.scratch = kept
     if needed == _TOO_LARGE:
         raise ValueError(f"the inputs of {name} are too large: its scratch memory could not be addressed")
     if needed == _THREADS_FAILED:
         raise RuntimeError(f"torch could not run the threads of {name}")
+
+
+def _lend_host(loaded: Library) -> "ctypes._CArgObject":
+    """This thread's ic::Host. Only the main thread runs signal handlers."""
+    python = ctypes.pythonapi
+    functions = [python.PyEval_SaveThread, python.PyEval_RestoreThread]
+    if threading.current_thread() is threading.main_thread():
+        functions.append(python.PyErr_CheckSignals)
+    addresses = (ctypes.cast(function, ctypes.c_void_p) for function in functions)
+    _thread.host = ctypes.byref(_Host(loaded.parallel_for, *addresses))
+    return _thread.host
