@@ -2,9 +2,28 @@
 #pragma once
 
 #include "backward_kernels.h"
+#include "kernels/backward_products.h"
+#include "kernels/backward_steps.h"
 
 namespace ic::IC_ISA {
+namespace backward {
 
-constexpr BackwardKernels kBackwardKernels = {};
+template <class Operand, class Lanes, int64_t PitchUnit, int64_t ColumnUnit>
+constexpr Products kProducts = {Operand::kDtype, PitchUnit,     ColumnUnit,            Operand::stage,      Lanes::prepare,
+                                Lanes::dots,     keep<Operand>, add_to_heads<Operand>, add_to_rows<Operand>};
+
+constexpr const Products* kFewHeads = &kProducts<Fp32, FewHeads, 4, kMaxLanes>;
+constexpr const Products* kFp32 = &kProducts<Fp32, ManyHeads<Fp32>, kMaxLanes, 1>;
+#ifdef IC_BF16_DOT
+constexpr const Products* kBf16 = &kProducts<Bf16, ManyHeads<Bf16>, kMaxLanes, 2>;
+#else
+constexpr const Products* kBf16 = nullptr;
+#endif
+
+}  // namespace backward
+
+constexpr BackwardKernels kBackwardKernels = {backward::kFewHeads,    backward::kFp32,     backward::kBf16,
+                                              backward::dot,          backward::softmax_step,
+                                              backward::relu_step,    backward::add_softmaxes};
 
 }  // namespace ic::IC_ISA

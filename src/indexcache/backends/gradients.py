@@ -1,4 +1,9 @@
-"""Backward passes in plain PyTorch and fp32. Each tile's forward is recomputed, so memory stays bounded."""
+"""The specification of the backward passes, and the fallback for a back end that has none: plain PyTorch, in fp32.
+
+Each tile's forward is recomputed, so memory stays bounded. Inputs are as interface.py promises, and are never paged.
+"""
+
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,13 +22,42 @@ from indexcache.backends.tiles import (
 from indexcache.cache.keys import Keys
 
 
+class Outputs(NamedTuple):
+    """Those of attention, or their gradients."""
+
+    out: Tensor
+    lse: Tensor
+
+
+class ScoresGradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    bias: Tensor  # even without one
+
+
+class AttentionGradients(NamedTuple):
+    q: Tensor
+    kv: Tensor
+    sink: Tensor | None  # fp32
+    v: Tensor | None
+
+
+class Kernels(Protocol):
+    """A back end's own backward passes. Each gradient is contiguous, in fp32 or in the dtype of its input."""
+
+    def index_scores(self, grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients: ...
+
+    def sparse_attention(self, grads: Outputs, saved: Outputs, attention: Attention) -> AttentionGradients: ...
+
+
 @own_precision
-def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of `q`, `k`, `weights` and `bias`. A score of -inf is a constant, and passes none."""
+def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
+    """A score of -inf is a constant, and passes none."""
     q, keys, weights = indexer.q, indexer.keys, indexer.weights
     grad_q, grad_k, grad_weights, grad_bias = map(_zeros_like, (q, keys.pages, weights, weights))
     if keys.is_empty:
-        return grad_q, grad_k, grad_weights, grad_bias
+        return ScoresGradients(grad_q, grad_k, grad_weights, grad_bias)
 
     for group in range(keys.groups):
         heads = keys.heads_of(group, q.shape[2])
@@ -49,12 +83,12 @@ def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> tuple[Tensor
                     group_grad_k[batch, columns] += grad_dots.flatten(0, 1).mT @ q_tile.flatten(0, 1)
                 else:
                     _scatter(group_grad_k[batch], chosen, live[:, 0], grad_dots.mT @ q_tile)
-    return grad_q, grad_k, grad_weights, grad_bias
+    return ScoresGradients(grad_q, grad_k, grad_weights, grad_bias)
 
 
 @own_precision
-def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of `q`, `kv`, `sink` and `v`. Without `v`, the last is that of `kv` again."""
+def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -> AttentionGradients:
+    """It needs no saved outputs."""
     q, keys = attention.q, attention.keys
     grad_q, grad_kv, grad_sink = q.new_zeros(q.shape), _zeros_like(keys.pages), grad_lse.new_zeros(q.shape[2])
     grad_v = grad_kv if attention.v is None else _zeros_like(attention.v)
@@ -70,7 +104,12 @@ def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -
                 grad_sink=grad_sink[heads],
                 grad_v=Keys(grad_v).group(group).pages,
             )
-    return grad_q, grad_kv, grad_sink, grad_v
+    return AttentionGradients(
+        q=grad_q,
+        kv=grad_kv,
+        sink=None if attention.sink is None else grad_sink,
+        v=None if attention.v is None else grad_v,
+    )
 
 
 def _add_attention_gradients(
