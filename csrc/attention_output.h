@@ -14,9 +14,12 @@ inline void write_head(const Kernels& kernels, const AttentionCall& call, int64_
   const int64_t v_dim = call.out.size[3];
   char* out = call.out.at(batch, query, head);
   float& lse = *(float*)call.lse.at(batch, query, head);
+  constexpr float kNone = -std::numeric_limits<float>::infinity();
+  if (call.max_logits.data)
+    *(float*)call.max_logits.at(batch, query, head) = values && softmax.sum != 0 ? softmax.max : kNone;
   if (!values) {
     std::fill_n(out, v_dim * byte_size(call.out.dtype), 0);
-    lse = -std::numeric_limits<float>::infinity();
+    lse = kNone;
     return;
   }
   const float sink = call.sink.data ? std::exp(*(const float*)call.sink.at(head) - softmax.max) : 0.f;

@@ -16,7 +16,7 @@ using std::int64_t;
 enum class Dtype : int64_t { f32, bf16, f16, i32, i64, u8 };
 
 // Mirrored by FORMATS in cache/formats.py, which says what the bytes are.
-enum class Format : int64_t { plain, fp8, mxfp4, int8, fp8_mla, fp8_v4 };
+enum class Format : int64_t { plain, fp8, mxfp4, int8, fp8_mla, fp8_v4, fp8_v41, nvfp4_v41 };
 
 constexpr int64_t kMaxLanes = 16;     // floats in the widest vector; scratch is padded to it
 constexpr int64_t kScoreBlock = 64;   // keys scored together: a multiple of every tile's width
@@ -152,12 +152,43 @@ struct Scoring {
   void (*score)(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Totals& totals);
 };
 
+// An estimate is within `residual * the key's residual + norm * the key's norm + kUnderflow` of the score.
+// docs/selection.md has the proof. For a query or a key that it does not cover, these are NaN.
+struct ErrorSlopes {
+  float residual, norm;
+};
+
+// For each of some keys, the length of what rounding took from it, and its own.
+struct KeyNorms {
+  float *residuals, *norms;
+};
+
+constexpr float kUnderflow = 0x1p-40f;
+constexpr int64_t kMaxEstimatedHeads = 128, kMaxEstimatedDim = 1024;  // the proof's limits
+
+// Scores estimated in integers, for ungrouped keys without a bias.
+struct Estimating {
+  int64_t per_word;  // codes
+  // Scratch holds 3 * heads * (head_dim + heads) floats, with both sizes rounded up to kMaxLanes.
+  ErrorSlopes (*prepare)(const Query& query, float* scratch, const Heads& out);
+  // As in Scoring. `pack` writes the norms of whole vectors of keys.
+  void (*pack)(Coding coding, const Key* keys, int64_t count, const Block& out, KeyNorms norms);
+  void (*score)(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Totals& totals);
+  // Lists the keys whose score may reach `floor`, and returns how many. It may write a vector more.
+  int64_t (*contenders)(const float* estimates, KeyNorms norms, int64_t count, ErrorSlopes slopes, float floor,
+                        int32_t* out);
+};
+
 // The kernels that depend on the type in which floating operands are multiplied.
 struct Engine {
   Dtype operand;
   Scoring scoring, biased_fp8_scoring;
   // As `pack` and `score`, for one query and kScoreBlock contiguous fp32 or bf16 keys of a multiple of 16 bytes.
   void (*scan)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals);
+  // As `pack` and `score`, for one query without a bias, whose heads are also in `panels`.
+  // A whole block has kScoreBlock keys, none of them missing.
+  void (*score_one_query)(const Heads& heads, HeadPanels panels, Coding coding, const Key* keys, int64_t count,
+                          bool is_whole, const Block& scratch, Ahead ahead, const Totals& totals);
   // Copies a row as contiguous operands, padded with zero to a whole word.
   void (*stage)(Row row, char* out);
   // The same for an attention row in any format.
@@ -177,6 +208,7 @@ struct Kernels {
   const Engine* fp32;
   const Engine* bf16;  // null without bf16 dot instructions
   Scoring int8, biased_int8;
+  const Estimating* estimating;  // null without integer dot products
   // The best `k` finite scores. `out` has room for `capacity` + kFilterStep + 4 * kMaxLanes entries,
   // and `capacity` exceeds k or is at least `count`.
   void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Shortlist& out);

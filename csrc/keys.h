@@ -40,10 +40,11 @@ struct Keys {
     return {first + slot * step, scale_bytes ? first + tokens * step + slot * scale_bytes : first + slot * step};
   }
 
-  // The first group of a run of keys.
-  void locate(int64_t request, Range positions, Key* out) const {
-    const int64_t tokens = rows.size[1], step = rows.step(1) - scale_bytes;
+  // The first group of a run of keys. Returns how many of them exist.
+  int64_t locate(int64_t request, Range positions, Key* out) const {
+    const int64_t tokens = rows.size[1], step = rows.step(1) - scale_bytes, scale_step = scale_bytes;
     int64_t column = table.data ? positions.begin / tokens : 0, slot = positions.begin - column * tokens;
+    int64_t present = 0;
     for (const Key* end = out + positions.size(); out < end; ++column, slot = 0) {
       const int64_t page = table.data ? table.integer(request, column) : request;
       const int64_t count = std::min<int64_t>(end - out, tokens - slot);
@@ -52,9 +53,11 @@ struct Keys {
         continue;
       }
       const char* first = rows.at(page);
-      const char* scales = scale_bytes ? first + tokens * step : first;
-      for (int64_t i = slot; i < slot + count; ++i) *out++ = {first + i * step, scales + i * scale_bytes};
+      const char* scales = scale_step ? first + tokens * step : first;
+      for (int64_t i = slot; i < slot + count; ++i) *out++ = {first + i * step, scales + i * scale_step};
+      present += count;
     }
+    return present;
   }
 };
 

@@ -12,6 +12,8 @@ struct Indexer {
   Tensor bias, candidates;  // [B,T,H] and [B,T,C], or absent
   Keys k;
   int64_t int8;
+
+  int64_t rows() const { return q.size[0] * q.size[1]; }
 };
 
 struct Selection {
@@ -30,9 +32,15 @@ struct TopkCall {
   Selection selection;
 };
 
+// Mirrored by _CERTIFY and Tally in backends/cpu.py.
+enum class Certify : int64_t { where_it_pays, always, never };
+enum class Tally { certified_rows, fallback_rows, rescored_keys };
+
 struct SelectCall {
   Indexer indexer;
   Selection selection;
+  Certify certify;
+  Tensor tally;  // int64, with a count to add to for each of Tally; or absent
 };
 
 struct AttentionCall {
@@ -40,6 +48,7 @@ struct AttentionCall {
   Tensor sink;        // fp32 [H], or absent
   Tensor out, lse;    // fp32 or bf16 [B,T,H,v_dim], fp32 [B,T,H]
   Tensor v;           // in the shape of the keys but for the last size, or absent
+  Tensor max_logits;  // as lse, or absent
   Keys kv;
   double scale;
 

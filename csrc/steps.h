@@ -11,6 +11,9 @@ struct Step {
   Range queries, places;  // no places after the last step
   int64_t group;
   Key keys[kScoreBlock];
+  int64_t present;  // the keys that exist
+
+  void count_present() { present = std::count_if(keys, keys + places.size(), [](Key key) { return key.data; }); }
 };
 
 // The places of row `row` of B*T that may have a score.
@@ -39,7 +42,7 @@ class Steps {
 
   void after(const Step& step, Step& out) {
     if (step.group + 1 == in_.k.groups()) return first(out);
-    out.queries = step.queries, out.places = step.places, out.group = step.group + 1;
+    out.queries = step.queries, out.places = step.places, out.group = step.group + 1, out.present = step.present;
     const int64_t distance = in_.k.rows.step(2);
     for (int64_t i = 0; i < step.places.size(); ++i) {
       const char* data = step.keys[i].data ? step.keys[i].data + distance : nullptr;
@@ -59,7 +62,7 @@ class Steps {
       while (out.queries.size() && is_blind(out.queries.begin)) ++out.queries.begin;
       while (out.queries.size() && is_blind(out.queries.end - 1)) --out.queries.end;
     } while (out.places.size() && !out.queries.size());
-    in_.k.locate(request_, out.places, out.keys);
+    out.present = in_.k.locate(request_, out.places, out.keys);
   }
 
   // The next candidates of the query that is furthest behind, so that keys which several list are still in cache.
@@ -74,6 +77,7 @@ class Steps {
       const int64_t position = in_.candidates.integer(batch_, first_query_ + query, out.places.begin + i);
       out.keys[i] = position >= seen.begin && position < seen.end ? in_.k.find(request_, position, 0) : Key{};
     }
+    out.count_present();
   }
 
   // Past the end of the places, a number above every other.

@@ -29,6 +29,7 @@ class Remote:
 
         monkeypatch.setattr(native, "describe", note)
         monkeypatch.setattr(native, "call", call)
+        monkeypatch.setattr(native, "instruction_set", lambda: instruction_set)
 
     def close(self):
         self.process.communicate()

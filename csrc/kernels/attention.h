@@ -5,7 +5,7 @@ namespace ic::IC_ISA {
 
 // exp(x) for x <= 0, to about one unit in the last place. NaN stays NaN, and results below 1e-37 are 0.
 IC_INLINE F exp_nonpositive(F x) {
-  constexpr float kMin = -85.f, kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kMin = -85.f;
   const F clamped = max(splat(kMin), x);
   const F shifted = fma(clamped, splat(1.44269504f), splat(kRounder));
   const F n = shifted - kRounder;

@@ -17,9 +17,27 @@ IC_INLINE void put_mxfp4(Key key, int64_t size, char* out) {
     Operand::put(out, i, widen_e2m1(load<Bytes>(key.data + i / 2), widen_ue8m0(key.scales[i / 32])));
 }
 
+// The e2m1 codes, and then an e4m3 scale for every 16 of them.
+template <class Operand>
+IC_INLINE void put_nvfp4_v41(const char* data, char* out) {
+  constexpr int64_t kSize = 512;
+  float scales[kSize / 16];
+  put_e4m3<Fp32>(data + kSize / 2, 0, kSize / 16, 1, (char*)scales);
+  for (int64_t i = 0; i < kSize; i += 2 * kLanes) {
+    const TwoVectors codes = widen_e2m1(load<Bytes>(data + i / 2), 1);
+    Operand::put(out, i, {codes.first * scales[i / 16], codes.second * scales[(i + kLanes) / 16]});
+  }
+}
+
 template <class Operand>
 void decode_attention_row(Coding coding, Key key, char* out) {
   if (coding.format == Format::plain) return Operand::stage({key.data, coding.size, coding.stride, coding.dtype}, out);
+  if (coding.format == Format::nvfp4_v41) return put_nvfp4_v41<Operand>(key.data, out);
+  if (coding.format == Format::fp8_v41) {
+    for (int64_t i = 0; i < coding.size; i += 32)
+      put_e4m3<Operand>(key.data, i, i + 32, widen_ue8m0(key.data[coding.size + i / 32]), out);
+    return;
+  }
 
   const bool is_v4 = coding.format == Format::fp8_v4;
   const int64_t codes = coding.size - 64, group = is_v4 ? 64 : 128;

@@ -1,4 +1,4 @@
-// The exact int8 mode, as cache/int8.py defines it. Without int8 instructions the codes are multiplied
+// The exact int8 mode, as cache/int8.py defines it. Without integer dot products the codes are multiplied
 // as fp32, which is exact too: every partial sum is an integer below 2^24.
 #pragma once
 
@@ -6,7 +6,6 @@ namespace ic::IC_ISA {
 
 // Rounds `values`, which have room for a whole last vector, to multiples of the scale that it returns.
 IC_INLINE float quantise(float* values, int64_t count, float levels, float min_amax) {
-  constexpr float kRounder = 0x1.8p23f;
   for (int64_t i = count; i % kLanes; ++i) values[i] = 0;
   I magnitudes = (I)splat(min_amax);  // as integers they order as the floats do, and NaN is the greatest
   for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, load<I>(values + i) & 0x7fffffff);
@@ -21,34 +20,44 @@ IC_INLINE float quantise(float* values, int64_t count, float levels, float min_a
   return amax / levels;
 }
 
+#ifdef IC_HAS_CODES
+constexpr std::uint32_t kCodeFlip = Codes::kBias * 0x01010101u;  // inverting these bits of a word adds the bias
+
+// Stores a row that `quantise` has rounded as operands.
+IC_INLINE void put_codes(const float* codes, int64_t size, char* out) {
+  for (int64_t i = 0; i < size; i += kLanes) Codes::put(out, i, __builtin_convertvector(load<F>(codes + i), I));
+}
+
+// What a dot product with a query's row of operands starts from, to undo the keys' bias.
+IC_INLINE int32_t start_for(const float* row, int64_t size) {
+  int32_t sum = 0;
+  for (int64_t i = 0; Codes::kBias && i < size; ++i) sum += ((const std::int8_t*)row)[i];
+  return -Codes::kBias * sum;
+}
+#endif
+
 template <bool kHasBias>
 struct Integer {
-#ifdef IC_INT8_DOT
-  using Operand = Int8;
-  static constexpr std::uint32_t kKeyFlip = kKeyBias * 0x01010101u;
+#ifdef IC_HAS_CODES
+  using Operand = Codes;
+  static constexpr std::uint32_t kKeyFlip = kCodeFlip;
 
   // The codes of a row as operands in `out`, by way of `wide`. Returns their scale.
   static IC_INLINE float encode(Row row, char* out, float* wide) {
     const float scale = widen_and_quantise(row, wide);
-    for (int64_t i = 0; i < row.size; i += kLanes)
-      store(out + i, narrow(__builtin_convertvector(load<F>(wide + i), I)));
+    put_codes(wide, row.size, out);
     return scale;
   }
 
-  static IC_INLINE const char* stored(const char* codes, int64_t, char*) { return codes; }
-
-  static IC_INLINE int32_t start_of(const float* row, int64_t size) {
-    int32_t sum = 0;
-    for (int64_t i = 0; i < size; ++i) sum += ((const std::int8_t*)row)[i];
-    return -kKeyBias * sum;
+  static IC_INLINE const char* stored(const char* codes, int64_t size, char* out) {
+    return Codes::from_int8(codes, size, out);
   }
 
+  static IC_INLINE int32_t start_of(const float* row, int64_t size) { return start_for(row, size); }
   static IC_INLINE I as_integers(I dot) { return dot; }
 
   // Only a bias makes a term negative.
-  static IC_INLINE I add_term(I sum, I term, I weight) {
-    return add_product(kHasBias ? term & kSmallBits : term, weight, sum);
-  }
+  static IC_INLINE I add_term(I sum, I term, I weight) { return Codes::add_small_product<kHasBias>(term, weight, sum); }
 #else
   using Operand = Fp32;
   static constexpr std::uint32_t kKeyFlip = 0;

@@ -3,6 +3,8 @@
 
 namespace ic::IC_ISA {
 
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
+
 struct TwoVectors {
   F first, second;
 };

@@ -76,13 +76,43 @@ struct Bf16 {
 };
 #endif
 
-#ifdef IC_INT8_DOT
-// int8 operands with int32 sums. A word is four neighbouring elements, and a key's have kKeyBias added.
-struct Int8 {
+// Codes are the narrowest integers that the set multiplies faster than fp32, with int32 sums.
+#if defined(IC_INT8_DOT)
+#define IC_HAS_CODES
+// A word is four neighbouring int8 elements, and a key's have kBias added.
+struct Codes {
   using Sum = I;
-  static constexpr int kPerWord = 4;
+  static constexpr int kPerWord = 4, kBias = kKeyBias;
 
   static IC_INLINE I multiply_add(F keys, F query, I sum) { return dot_quads((I)keys, (I)query, sum); }
+  static IC_INLINE void put(char* row, int64_t column, I codes) { store(row + column, narrow(codes)); }
+  static IC_INLINE const char* from_int8(const char* codes, int64_t /*size*/, char* /*out*/) { return codes; }
+
+  // sum + small * weight, where both fit in 16 bits.
+  template <bool kMayBeNegative>
+  static IC_INLINE I add_small_product(I small, I weight, I sum) {
+    return add_product(kMayBeNegative ? small & kSmallBits : small, weight, sum);
+  }
+};
+#elif defined(IC_INT16_DOT)
+#define IC_HAS_CODES
+// A word is two neighbouring int16 elements.
+struct Codes {
+  using Sum = I;
+  static constexpr int kPerWord = 2, kBias = 0;
+
+  static IC_INLINE I multiply_add(F keys, F query, I sum) { return dot_shorts((I)keys, (I)query, sum); }
+  static IC_INLINE void put(char* row, int64_t column, I codes) { store(row + column * 2, narrow_to_shorts(codes)); }
+
+  static IC_INLINE const char* from_int8(const char* codes, int64_t size, char* out) {
+    for (int64_t i = 0; i < size; i += 2 * kLanes) store(out + i * 2, widen(load_some<BytePairs>(codes + i, size - i)));
+    return out;
+  }
+
+  template <bool kMayBeNegative>
+  static IC_INLINE I add_small_product(I small, I weight, I sum) {
+    return dot_shorts(kMayBeNegative ? small & 0xffff : small, weight, sum);
+  }
 };
 #endif
 

@@ -40,6 +40,12 @@ struct Floating {
     *out.factors = {1, -0.f};
   }
 
+  // Whether keys are stored as whole words of operands.
+  static IC_INLINE bool is_operands(Coding coding) {
+    return coding.format == Format::plain && coding.dtype == Operand::kDtype &&
+           coding.stride * Operand::kPerWord == 4 && coding.size % Operand::kPerWord == 0;
+  }
+
   static IC_INLINE Decoded decode(Coding coding, Key key, char* out, float*) {
     if (coding.format == Format::fp8) {
       // The codes are exact as operands. Only the scale's sign must pass through ReLU.
@@ -49,7 +55,7 @@ struct Floating {
     }
     if (coding.format == Format::mxfp4)
       put_mxfp4<Operand>(key, coding.size, out);
-    else if (coding.dtype == Operand::kDtype && coding.stride * Operand::kPerWord == 4)
+    else if (is_operands(coding))
       return {key.data, 1};
     else
       Operand::stage({key.data, coding.size, coding.stride, coding.dtype}, out);
@@ -80,7 +86,20 @@ struct ScaledFloating : Floating<FloatOperand> {
   IC_INLINE F total(F sum, F, float) const { return sum; }
 };
 
-// Lays the block out as panels [word][kTileVectors]. A key that is missing scores NaN.
+// A key that is missing scores NaN.
+template <class Arithmetic>
+IC_INLINE Decoded decode_or_nan(Coding coding, Key key, char* out, float* scratch) {
+  if (key.data) return Arithmetic::decode(coding, key, out, scratch);
+  __builtin_memset(out, 0, ceil_div(coding.size, Arithmetic::Operand::kPerWord) * 4);
+  return {out, __builtin_nanf("")};
+}
+
+// Word 0 of the vector of keys that starts at key `first`.
+IC_INLINE F* panel_column(const Block& block, int64_t first) {
+  return (F*)(block.words + first / kPanelKeys * kPanelKeys * block.padded) + first % kPanelKeys / kLanes;
+}
+
+// Lays the block out as panels [word][kTileVectors].
 template <class Arithmetic>
 void pack_keys(Coding coding, const Key* keys, int64_t count, const Block& out) {
   const int64_t bytes = coding.size * 4 / Arithmetic::Operand::kPerWord, padded = out.padded;
@@ -88,15 +107,11 @@ void pack_keys(Coding coding, const Key* keys, int64_t count, const Block& out) 
   for (int64_t first = 0; first < round_up(count, kPanelKeys); first += kLanes) {
     const char* rows[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {
-      Decoded key = {(char*)(scratch + i * padded), __builtin_nanf("")};
-      if (first + i < count && keys[first + i].data)
-        key = Arithmetic::decode(coding, keys[first + i], (char*)key.row, scratch + kLanes * padded);
-      else
-        __builtin_memset((char*)key.row, 0, bytes);
+      const Decoded key = decode_or_nan<Arithmetic>(coding, first + i < count ? keys[first + i] : Key{},
+                                                    (char*)(scratch + i * padded), scratch + kLanes * padded);
       rows[i] = key.row, out.scales[first + i] = key.scale;
     }
-    F* panel = (F*)(out.words + first / kPanelKeys * kPanelKeys * padded) + first % kPanelKeys / kLanes;
-    transpose_rows<kTileVectors, Arithmetic::kKeyFlip>(rows, bytes, panel);
+    transpose_rows<kTileVectors, Arithmetic::kKeyFlip>(rows, bytes, panel_column(out, first));
   }
 }
 

@@ -41,15 +41,18 @@ IC_INLINE void accumulate(typename Operand::Sum (&sums)[R][V], Word word, const 
   }
 }
 
+IC_INLINE const char* data_of(const char* row) { return row; }
+IC_INLINE const char* data_of(const Key& key) { return key.data; }
+
 // The dot products of R key rows with a panel of heads. It fetches the `next` rows a cache line at a time.
-template <class Operand, int R, int V>
-IC_INLINE void dot_tile(F (&dots)[R][V], const char* const* rows, const char* const* next, const F* panel,
-                        int64_t words) {
+template <class Operand, int R, int V, class Address>
+IC_INLINE void dot_tile(F (&dots)[R][V], const Address* rows, const Address* next, const F* panel, int64_t words) {
   constexpr int64_t kLineWords = 16;
   IC_UNROLL for (int r = 0; r < R; ++r) IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = F{};
   for (int64_t begin = 0; begin < words; begin += kLineWords) {
-    IC_UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(next[r] + begin * 4);
-    accumulate<Operand>(dots, [&](int r, int64_t w) { return rows[r] + w * 4; }, panel, begin,
+    const Address* const later = in_register(next);
+    IC_UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(data_of(later[r]) + begin * 4);
+    accumulate<Operand>(dots, [&](int r, int64_t w) { return data_of(rows[r]) + w * 4; }, panel, begin,
                         min(begin + kLineWords, words));
   }
 }

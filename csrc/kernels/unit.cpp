@@ -9,8 +9,10 @@
 #include "kernels/tile.h"
 #include "kernels/scores.h"
 #include "kernels/scan.h"
+#include "kernels/one_query.h"
 #include "kernels/int8.h"
 #include "kernels/attention.h"
+#include "kernels/estimates.h"
 #include "kernels/grouped_attention.h"
 #include "kernels/layer.h"
 #include "kernels/backward.h"
@@ -24,7 +26,8 @@ constexpr Scoring kScoring = {Arithmetic::prepare, pack_keys<Arithmetic>, score<
 
 template <class Operand>
 constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, kScoring<ScaledFloating<Operand>>,
-                            scan<Operand>, Operand::stage, decode_attention_row<Operand>, pack_query, attend<Operand>};
+                            scan<Operand>, score_one_query<Operand>, Operand::stage, decode_attention_row<Operand>,
+                            pack_query, attend<Operand>};
 
 #ifdef IC_BF16_DOT
 constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
@@ -33,7 +36,7 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, &kLayerKernels,
+                         kEstimating, top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, &kLayerKernels,
                          &kBackwardKernels, peak_flops};
 
 }  // namespace ic::IC_ISA

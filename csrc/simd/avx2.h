@@ -6,12 +6,26 @@
 #define IC_VECTOR_BYTES 32
 #include "simd/vector.h"
 
+#define IC_INT16_DOT
+
 namespace ic::IC_ISA {
 
 constexpr int kTileVectors = 2;
 
+// sum + a.low * b.low + a.high * b.high in each lane, for signed halves.
+// Given an intrinsic, GCC adds into the product's register and then copies that back.
+IC_INLINE I dot_shorts(I a, I b, I sum) {
+  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
+}
+
+IC_INLINE Halves narrow_to_shorts(I values) {
+  return (Halves)_mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+}
+
 IC_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 IC_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+IC_INLINE F square_root(F v) { return _mm256_sqrt_ps(v); }
 IC_INLINE F add_pairs(F a, F b) { return (F)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8); }
 
 IC_INLINE void transpose_quads(F* v) {
@@ -41,8 +55,7 @@ IC_INLINE I widen(Bytes bytes) { return (I)_mm256_cvtepi8_epi32(_mm_cvtsi64_si12
 IC_INLINE Shorts widen(BytePairs bytes) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)bytes); }
 
 IC_INLINE Bytes narrow(I values) {
-  const __m128i low = _mm256_castsi256_si128((__m256i)values), high = _mm256_extracti128_si256((__m256i)values, 1);
-  const __m128i shorts = _mm_packs_epi32(low, high);
+  const __m128i shorts = (__m128i)narrow_to_shorts(values);
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
 }
 

@@ -19,6 +19,7 @@ constexpr int kTileVectors = 4;
 
 IC_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 IC_INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+IC_INLINE F square_root(F v) { return _mm512_sqrt_ps(v); }
 
 IC_INLINE F add_pairs(F a, F b) {
   const I even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

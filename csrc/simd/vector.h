@@ -14,7 +14,8 @@
 //   count_bits(mask)      lanes set in such a mask
 //   compress(out, v, m)   the lanes of v that m names, in order; may write a whole vector
 //
-// A set with dot-product instructions defines IC_BF16_DOT or IC_INT8_DOT, and what kernels/operands.h then calls.
+// A set with dot-product instructions defines IC_BF16_DOT, IC_INT8_DOT or IC_INT16_DOT, and what kernels/operands.h
+// then calls. One with integer dot products also needs a fused `fma`, and square_root(v).
 #pragma once
 
 #include "kernels.h"

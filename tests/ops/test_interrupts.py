@@ -18,10 +18,16 @@ _INDICES = torch.zeros(1, 1, dtype=torch.int32).expand(64, 1 << 16)
 _ENDLESS = {
     "index_scores": lambda: indexcache.index_scores(_Q[:16], _KEYS, _Q[:16, :, 0]),
     "select": lambda: indexcache.select(_Q, _KEYS, _Q[..., 0], 8),
+    "certified select": lambda: _certified(_Q[:1, :128, :1024].expand(8192, -1, -1), _KEYS[:, :1024]),
     "topk": lambda: indexcache.topk(_KEYS[:, 0].expand(1 << 18, -1), 1),
     "latent attention": lambda: indexcache.sparse_attention(_Q, _KEYS, _INDICES, scale=1.0, v_dim=1),
     "grouped attention": lambda: indexcache.sparse_attention(_Q, _KEYS, _INDICES, scale=1.0, v=_KEYS[:, :1]),
 }
+
+
+def _certified(q, k):
+    with cpu.certifying("always"):
+        indexcache.select(q, k, q[..., 0], 8)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,12 @@
 """The C++ back end: packs each op's arguments as csrc/ops.h declares them."""
 
+import contextlib
 import os
 import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +17,24 @@ from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
 
 _CPU = torch.device("cpu")
+_CERTIFY = {"where it pays": 0, "always": 1, "never": 2}
+
+
+@dataclass
+class Tally:
+    """What certified selection did. Rows for which it was not tried are in neither count."""
+
+    certified_rows: int = 0
+    fallback_rows: int = 0  # scanned in full, because a sample left too many keys in doubt
+    rescored_keys: int = 0
+
+
+class _Certifying(threading.local):
+    when = "where it pays"
+    counts: Tensor | None = None
+
+
+_certifying = _Certifying()
 
 
 def refusal(device: torch.device) -> str | None:
@@ -41,6 +64,11 @@ def has_bf16_dot() -> bool:
     return not isinstance(native.load(), str) and native.instruction_set().endswith("_bf16")
 
 
+def can_certify() -> bool:
+    """Whether this instruction set has the integer products that certified selection needs."""
+    return native.instruction_set() not in ("portable", "avx512", "neon")
+
+
 def index_scores(indexer: Indexer, out: Tensor) -> None:
     native.call("index_scores", _describe_indexer(indexer) + native.describe(out))
 
@@ -52,15 +80,29 @@ def topk(
 
 
 def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    native.call("select", _describe_indexer(indexer) + native.describe(out) + struct.pack("=qq", offset, best_first))
+    selection = native.describe(out) + struct.pack("=qqq", offset, best_first, _CERTIFY[_certifying.when])
+    native.call("select", _describe_indexer(indexer) + selection + native.describe(_certifying.counts))
 
 
-def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+@contextlib.contextmanager
+def certifying(when: Literal["where it pays", "always", "never"] = "where it pays") -> Iterator[Tally]:
+    """For tests and benchmarks: sets when this thread's `select` is certified. The tally is filled in on leaving."""
+    before = _certifying.when, _certifying.counts
+    tally, counts = Tally(), torch.zeros(3, dtype=torch.int64, device=_CPU)
+    _certifying.when, _certifying.counts = when, counts
+    try:
+        yield tally
+    finally:
+        _certifying.when, _certifying.counts = before
+        tally.certified_rows, tally.fallback_rows, tally.rescored_keys = counts.tolist()
+
+
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None) -> None:
     q, kv, indices, scale, sink, v = attention
     sink = None if sink is None else sink.float()
     result = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
-    packed = native.describe(q, indices, sink, result, lse, v) + describe_keys(kv) + struct.pack("=d", scale)
-    native.call("sparse_attention", packed)
+    tensors = native.describe(q, indices, sink, result, lse, v, max_logits)
+    native.call("sparse_attention", tensors + describe_keys(kv) + struct.pack("=d", scale))
     if result is not out:
         out.copy_(result)
 

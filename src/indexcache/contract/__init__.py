@@ -3,7 +3,19 @@
 A case takes a `Target`, and raises `AssertionError` if the back end breaks a rule of docs/ops.md.
 """
 
-from indexcache.contract import attention, backward, caches, grouped, linear, scores, selection, writing
+from indexcache.contract import attention, backward, caches, certified, grouped, linear, scores, selection, writing
 from indexcache.contract.target import CASES, Target
 
-__all__ = ["CASES", "Target", "attention", "backward", "caches", "grouped", "linear", "scores", "selection", "writing"]
+__all__ = [
+    "CASES",
+    "Target",
+    "attention",
+    "backward",
+    "caches",
+    "certified",
+    "grouped",
+    "linear",
+    "scores",
+    "selection",
+    "writing",
+]
