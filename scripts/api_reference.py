@@ -14,7 +14,7 @@ from indexcache.hf.installation import Patch
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 
 SECTIONS = {
-    "Models": ["patch", "run_layers", "mtp_indices"],
+    "Models": ["load", "patch", "run_layers", "mtp_indices"],
     "Patterns": ["Pattern"],
     "Search and distillation": ["search", "SearchResult", "distill", "distillation_loss"],
     "Record and replay": ["record", "replay", "Trace"],

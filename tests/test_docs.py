@@ -29,7 +29,8 @@ def test_the_api_reference_is_that_of_the_docstrings():
 
 
 @pytest.mark.parametrize("example", _blocks(ROOT / "docs/api.md", "pycon"), ids=lambda _: "")
-def test_an_example_of_the_api_reference(example):
+def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, _given(), "", "", 0))
     assert attempted > failed == 0
 

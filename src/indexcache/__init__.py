@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from indexcache.calibrate.distill.loss import distillation_loss
     from indexcache.calibrate.distill.trainer import distill
     from indexcache.calibrate.search.greedy import search
+    from indexcache.checkpoint.loader import load
     from indexcache.hf.patch import patch
     from indexcache.hf.stages import run_layers
     from indexcache.ops import (
@@ -38,6 +39,7 @@ __all__ = [
     "distillation_loss",
     "hadamard",
     "index_scores",
+    "load",
     "mtp_indices",
     "patch",
     "record",
@@ -60,6 +62,7 @@ _HOMES = {
     "PagedCache": "ops",
     "write_cache": "ops",
     "hadamard": "ops",
+    "load": "checkpoint.loader",
     "patch": "hf.patch",
     "run_layers": "hf.stages",
     "mtp_indices": "attention.mtp",

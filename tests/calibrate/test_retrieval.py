@@ -6,7 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 import tiny
-from indexcache.calibrate import intervals, retrieval, verdict
+from indexcache import patch
+from indexcache.calibrate import comparison, intervals, retrieval, verdict
 from indexcache.calibrate.comparison import compare_retrieval
 from indexcache.calibrate.model import CalibrationModel
 
@@ -55,14 +56,33 @@ def test_no_code_fits_a_short_sample(tokenizer):
     assert retrieval.make_samples([5, 6], tokenizer, 100, 4, seed=0) == []
 
 
+def _marks(model, samples):
+    marks = []
+    for sample in samples:
+        logits = model(input_ids=sample.tokens, logits_to_keep=sample.answers[0].nonzero()[:, 0] - 1, use_cache=False)
+        marks += retrieval.mark(sample, logits.logits[0].argmax(-1))
+    return marks
+
+
+@torch.no_grad()
+def test_questions_are_put_to_the_patched_model_and_to_the_unpatched_one(tokenizer, monkeypatch):
+    model = tiny.make_model("llama", vocab_size=256)
+    samples = retrieval.make_samples(tokenizer("Filler words. ").input_ids, tokenizer, 400, 2, seed=0)
+    monkeypatch.setattr(retrieval, "mark", lambda sample, predictions: predictions.tolist())
+    expected = {None: _marks(model, samples)}
+    patch(model, "FSFS", top_k=8)
+    expected["FSFS"] = _marks(model, samples)
+    assert expected[None] != expected["FSFS"]
+    assert comparison.ask(CalibrationModel(model), samples, [None, "FSFS"]) == expected
+
+
 def test_a_reader_finds_what_is_within_its_reach(tokenizer, monkeypatch):
-    model, ask = CalibrationModel(tiny.make_model("llama"), top_k=8), retrieval.ask
+    model = CalibrationModel(tiny.make_model("llama"), top_k=8)
 
-    def ask_a_reader(language_model, samples, label):
-        is_patched = "forward" in vars(language_model.model)
-        return ask(Reader(tokenizer, 2200 if is_patched else 10**6), samples)
+    def ask_a_reader(model, samples, patterns, memory):
+        return {x: _marks(Reader(tokenizer, 10**6 if x is None else 2200), samples) for x in patterns}
 
-    monkeypatch.setattr(retrieval, "ask", ask_a_reader)
+    monkeypatch.setattr(comparison, "ask", ask_a_reader)
     text = tokenizer("Filler words. ").input_ids
     report = compare_retrieval(model, {"patched": "FSSS"}, text, tokenizer, lengths=[2000, 4000], questions=16)
     short, long = report["lengths"]

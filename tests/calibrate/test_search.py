@@ -67,13 +67,13 @@ def test_answers_add_a_tenth_of_their_mean_loss():
     assert search(model, [ids], keep=1, answers=[answers]).loss == pytest.approx(float(expected), abs=1e-5)
 
 
-def test_restarts_save_passes_and_change_no_result():
+def test_patterns_share_their_passes_and_memory_changes_no_result():
     model, ran = _deep(), []
     for layer in model.model.layers:
         layer.register_forward_hook(lambda *_: ran.append(1))
     results = [search(model, BATCHES, memory=memory) for memory in (0, 110_000, 1 << 30)]
     assert results[0].path == results[1].path == results[2].path
-    assert paper_passes(results[0], 8) > results[0].layer_passes > results[1].layer_passes > results[2].layer_passes
+    assert paper_passes(results[0], 8) > results[0].layer_passes
     assert len(ran) == len(BATCHES) * sum(result.layer_passes for result in results)
 
 
@@ -104,7 +104,7 @@ def test_layers_without_weights_stay_shared_and_stages_start_full():
 
 
 def test_it_resumes_after_an_interruption(tmp_path, monkeypatch):
-    model, path, loss, calls = _deep(), tmp_path / "search.json", PatternEvaluator.loss, itertools.count()
+    model, path, loss, calls = _deep(), tmp_path / "search.json", PatternEvaluator.losses, itertools.count()
     whole = search(model, BATCHES)
 
     def interrupted(*arguments):
@@ -112,7 +112,7 @@ def test_it_resumes_after_an_interruption(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return loss(*arguments)
 
-    monkeypatch.setattr(PatternEvaluator, "loss", interrupted)
+    monkeypatch.setattr(PatternEvaluator, "losses", interrupted)
     with pytest.raises(KeyboardInterrupt):
         search(model, BATCHES, save=path)
     with pytest.raises(ValueError, match="not finished"):

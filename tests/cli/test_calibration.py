@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,14 +74,21 @@ def test_a_layer_whose_indexer_the_checkpoint_lacks_stays_shared(cli, converted,
     assert cli.json("search", weights.parent, *SMALL)["path"][0]["pattern"] == "FFSF"
 
 
-def test_weights_beyond_a_memory_limit_are_offloaded(cli, converted, monkeypatch):
-    assess, offloaded = held_out.assess, []
-    expected = cli.json("search", converted, *SMALL, "--out", "whole.json")
-    monkeypatch.setattr(
-        held_out, "assess", lambda *x: offloaded.extend(p.is_meta for p in x[0].model.parameters()) or assess(*x)
-    )
+def test_weights_beyond_a_memory_limit_are_streamed(cli, converted, monkeypatch):
+    expected, streamed, assess = cli.json("search", converted, *SMALL, "--out", "resident.json"), [], held_out.assess
+    monkeypatch.setattr(held_out, "assess", lambda x, *rest: (streamed.append(x.is_streamed), assess(x, *rest))[1])
     assert cli.json("search", converted, *SMALL, "--max-memory", "200KiB")["path"] == expected["path"]
-    assert any(offloaded)
+    assert streamed == [True]
+
+
+def test_the_k_that_was_measured_is_the_one_that_is_exported(cli, converted):
+    report = cli.json("search", converted, *SMALL, "--top-k", "6")
+    assert '"index_topk":6' in report["vllm"]
+    assert cli.json("pattern", "search.json")["sglang"] == report["sglang"]
+    assert cli.json("pattern", converted, "--pattern", "search.json", "--apply", "new.json")["vllm"] == report["vllm"]
+    assert json.loads(Path("new.json").read_text())["index_topk"] == 6
+    cli.json("distill", converted, "out", "--pattern", "search.json", "--steps", "1", "--held-out", "1")
+    assert json.loads(Path("out/config.json").read_text())["index_topk"] == 6
 
 
 def test_two_ranks_find_what_one_finds_and_distil_together(cli, converted, monkeypatch):

@@ -37,10 +37,7 @@ def measure(source: str, dtype: torch.dtype, context: int | None) -> dict[str, A
 @torch.no_grad()
 def _run(model: CalibrationModel, name: str, pattern: Pattern | None, sample: retrieval.Sample) -> dict[str, Any]:
     """One pass over the prompt gives its time, its loss and the answers."""
-    if pattern is None:
-        model.set_baseline()
-    else:
-        model.set_pattern(pattern)
+    model.set_letters(None if pattern is None else str(pattern))
     language_model, tokens, hidden = model.model, sample.tokens, []
     language_model(tokens[:, :16])  # mapped weights are read from the disk now, rather than in the timed pass
 

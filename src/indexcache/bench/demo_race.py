@@ -12,6 +12,7 @@ from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.evaluate import evaluate, windows
 from indexcache.checkpoint import load
 from indexcache.convert import FORMAT_VERSION, convert
+from indexcache.files import user_path
 from indexcache.hf.patch import patch
 from indexcache.pattern import Pattern
 from indexcache.protocols import LanguageModel
@@ -47,7 +48,7 @@ def converted(source: str) -> Path:
     if local.is_dir():
         stamps = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in local.iterdir())
         name = f"{local.name}-{hashlib.sha256(repr((local, stamps)).encode()).hexdigest()[:12]}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "indexcache"
+    cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "indexcache"
     folder = cache / f"{name}-dsa-v{FORMAT_VERSION}"
     if not (folder / "config.json").exists():
         convert(source, folder, DEMO_TOP_K)

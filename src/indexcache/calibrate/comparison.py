@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from indexcache.calibrate import intervals, retrieval
 from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.sweep.run import Letters, sweep
+from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
 from indexcache.protocols import Tokenizer
 
 DEPTH_BANDS = 4
@@ -24,20 +28,16 @@ def compare_retrieval(
     lengths: Sequence[int],
     questions: int,
     seed: int = 0,
+    memory: int = DEFAULT_MEMORY,
 ) -> dict[str, Any] | None:
     """Asks `questions` at each length, of the baseline and of each named pattern. None if no code fits."""
     samples = [x for length in lengths for x in retrieval.make_samples(text, tokenizer, length, questions, seed)]
     if not samples:
         return None
+    named: dict[str, Letters] = {"baseline": model.baseline_pattern, **patterns}
     with model.eval_mode():
-        model.set_baseline()
-        found = {"baseline": retrieval.ask(model.model, samples, f"Retrieving, {model.baseline_name}")}
-        for name, pattern in patterns.items():
-            model.set_pattern(pattern)
-            is_baseline = model.is_baseline(pattern)
-            found[name] = (
-                found["baseline"] if is_baseline else retrieval.ask(model.model, samples, f"Retrieving, {name}")
-            )
+        marks = ask(model, samples, list(named.values()), memory)
+    found = {name: marks[pattern] for name, pattern in named.items()}
 
     asked = [(x.tokens.shape[1], int(question.depth * DEPTH_BANDS)) for x in samples for question in x.questions]
 
@@ -55,3 +55,16 @@ def compare_retrieval(
             for length in sorted({length for length, _ in asked})
         ],
     }
+
+
+def ask(
+    model: CalibrationModel, samples: list[retrieval.Sample], patterns: list[Letters], memory: int = DEFAULT_MEMORY
+) -> dict[Letters, list[bool]]:
+    """Under each pattern, whether the model finds the code of each question of each sample."""
+
+    def answered(number: int, hidden: Tensor) -> list[bool]:
+        before_answers = samples[number].answers[0].nonzero()[:, 0].to(hidden.device) - 1
+        return retrieval.mark(samples[number], model.logits(hidden[0, before_answers]).argmax(-1))
+
+    marks = sweep(model, [x.tokens.to(model.device) for x in samples], patterns, answered, memory, "Retrieving")
+    return {pattern: [mark for sample in by_sample for mark in sample] for pattern, by_sample in marks.items()}

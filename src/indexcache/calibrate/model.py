@@ -1,6 +1,7 @@
 """A model as search and distillation use it, and the batches that go with it."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,15 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache.backends.tiles import spans
+from indexcache.checkpoint.modules import is_streamed
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
 from indexcache.hf.linear import in_dtype_of
-from indexcache.hf.options import checked_options, with_top_k
+from indexcache.hf.options import LOCAL_KEY, SINK_KEY, checked_options, with_top_k
 from indexcache.hf.patch import config_pattern
 from indexcache.pattern import Pattern
+from indexcache.protocols import Decoder
 
-_MAX_LOGITS = 1 << 23  # held at a time
+_MAX_LOGITS = 1 << 25  # held at a time
 
 
 class CalibrationModel:
@@ -39,6 +42,21 @@ class CalibrationModel:
             self.options = with_top_k(self.layout, self.options, top_k)
 
     @property
+    def decoder(self) -> Decoder:
+        assert self.layout.decoder is not None
+        return self.layout.decoder
+
+    @property
+    def device(self) -> torch.device:
+        """That of the model's input."""
+        device = self.model.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @functools.cached_property
+    def is_streamed(self) -> bool:
+        return is_streamed(self.model)
+
+    @property
     def top_k(self) -> int:
         return self.layout.top_k(self.options)
 
@@ -51,14 +69,30 @@ class CalibrationModel:
         """That of the model which a pattern stands in for."""
         return "unpatched" if self.family.is_dense else "all-Full"
 
-    def set_baseline(self) -> None:
-        if not self.family.is_dense:
-            self.set_pattern(self.layout.fullest_pattern())
+    @property
+    def baseline_pattern(self) -> str | None:
+        """None for a model without its patch."""
+        return None if self.family.is_dense else str(self.layout.fullest_pattern())
+
+    def set_letters(self, pattern: str | None) -> None:
+        """None removes the patch."""
+        if pattern is not None:
+            self.set_pattern(pattern)
         elif installation := existing_installation(self.layout):
             installation.remove()
 
     def is_baseline(self, pattern: str) -> bool:
         return not self.family.is_dense and self.layout.layers.short(pattern) == str(self.layout.fullest_pattern())
+
+    @property
+    def option_keys(self) -> dict[str, int]:
+        """The config keys that an engine needs besides the pattern, to select as this model does."""
+        keys: dict[str, int] = {}
+        if self.top_k != self.family.config_top_k(self.config):
+            keys |= self.family.top_k_keys(self.config, self.top_k)
+        if self.family.is_dense:
+            keys |= {SINK_KEY: self.options.sink_tokens, LOCAL_KEY: self.options.local_tokens}
+        return keys
 
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
@@ -81,14 +115,18 @@ class CalibrationModel:
             pattern = self._own_pattern or config_pattern(self.layout)
         return install(self.model, self.layout, Pattern(pattern), self.options)
 
-    def token_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
-        """The losses of `tokens[:, 1:]`, flattened and in parts, so that a long sample's logits are never all held."""
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, from the decoder's output."""
         head = self.model.get_output_embeddings()
         if head is None:
             raise ValueError("model has no language-model head; load it with AutoModelForCausalLM")
+        return self.family.logits(self.config, head(in_dtype_of(head, hidden)).float())
+
+    def token_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
+        """The losses of `tokens[:, 1:]`, flattened and in parts, so that a long sample's logits are never all held."""
         hidden, targets = hidden[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
         for rows in spans(len(targets), max(16, _MAX_LOGITS // self.config.vocab_size)):
-            logits = self.family.logits(self.config, head(in_dtype_of(head, hidden[rows])).float())
+            logits = self.logits(hidden[rows])
             yield functional.cross_entropy(logits, targets[rows].to(logits.device), reduction="none")
 
     def checked_batches(self, batches: Iterable[Tensor], limit: int | None = None) -> list[Tensor]:
@@ -113,5 +151,4 @@ class CalibrationModel:
             )
         if tokens.min() < 0 or tokens.max() >= self.config.vocab_size:
             raise ValueError(f"{name} has token ids outside the vocabulary of {self.config.vocab_size}")
-        device = self.model.get_input_embeddings().weight.device
-        return tokens.to("cpu" if device.type == "meta" else device, torch.int64)
+        return tokens.to(self.device, torch.int64)

@@ -25,6 +25,16 @@ class Ranks:
         dist.all_reduce(total)
         return total.to(values.device)
 
+    def share(self, count: int) -> range:
+        """This rank's part of so many samples."""
+        return range(self.rank, count, self.count)
+
+    def gather(self, rows: list[list[float]], count: int) -> list[list[float]]:
+        """Rows with a value for each of `count` samples, from those with one for each of this rank's share."""
+        values = torch.zeros(len(rows), count, dtype=torch.float64)
+        values[:, self.rank :: self.count] = torch.tensor(rows, dtype=torch.float64)
+        return self.sum(values).tolist()  # ranks add only zeros to each other's, so their number changes no result
+
     def require_same(self, what: str, value: object) -> None:
         """Ranks that disagree would wait for each other for ever, or average unrelated numbers."""
         digests = torch.zeros(self.count, dtype=torch.int64)

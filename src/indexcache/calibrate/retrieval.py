@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.progress import bar
-from indexcache.protocols import LanguageModel, Tokenizer
+from indexcache.protocols import Tokenizer
 
 CODES_PER_SAMPLE = 16  # or as many as fit in a quarter of it
 
@@ -86,18 +85,6 @@ def make_samples(text: Sequence[int], tokenizer: Tokenizer, length: int, questio
         samples.append(sample)
         questions -= len(sample.questions)
     return samples
-
-
-@torch.no_grad()
-def ask(model: LanguageModel, samples: list[Sample], label: str = "Retrieving") -> list[bool]:
-    """For each question of each sample, whether the model finds the code."""
-    found = []
-    for sample in bar(samples, label, "sample"):
-        tokens = sample.tokens.to(model.device)
-        before_answers = sample.answers[0].nonzero()[:, 0].to(model.device) - 1
-        logits = model(input_ids=tokens, logits_to_keep=before_answers, use_cache=False).logits
-        found += mark(sample, logits[0].argmax(-1))
-    return found
 
 
 def mark(sample: Sample, predictions: Tensor) -> list[bool]:

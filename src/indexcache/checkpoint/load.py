@@ -1,16 +1,26 @@
 """Loading models by name or folder: safetensors and JSON only, and no remote code."""
 
+import copy
+import functools
+import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from indexcache.backends import cpu
+from indexcache.checkpoint.assemble import assemble
+from indexcache.checkpoint.schemes import scheme_of
+from indexcache.checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_entries, read_weight_map
+from indexcache.checkpoint.weights import StoredWeight
 from indexcache.files import read_json_object
 from indexcache.hf.compat import require_transformers
 from indexcache.protocols import Config, Tokenizer
 
+_CPU = torch.device("cpu")
+_GENERATION_FILE = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -34,26 +44,56 @@ def load_config(source: str, **overrides: Any) -> Config:
     return config_class.from_dict({**keys, **overrides}, name_or_path=source)
 
 
-def load_model(source: str, dtype: torch.dtype | str, config: Config | None = None, **placement: Any) -> Any:
+def load_model(
+    source: str,
+    dtype: torch.dtype | None,
+    config: Config | None = None,
+    *,
+    device: torch.device = _CPU,
+    max_memory: int | None = None,
+) -> Any:
     """Raises if any weights but an indexer's are missing; `patch` decides whether those are needed."""
     config = load_config(source) if config is None else config
-    import transformers
+    scheme = scheme_of(quantization_keys(config))
+    folder = download(source)
+    weights = scheme.weights(read_entries(folder))
+    dtype = dtype or config.dtype or _dtype_of(weights.values())
 
-    config_class: Any = type(config)
-    is_causal = config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    model, report = auto.from_pretrained(
-        _checked(source),
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        **placement,
-    )
-    if missing := sorted(name for name in report["missing_keys"] if ".indexer." not in name):
-        raise ValueError(f"{source} lacks {len(missing)} of its weights, among them {missing[0]}")
+    if max_memory is None and not scheme.keys:
+        model, missing = _from_pretrained(source, config, dtype)
+        model.to(device)
+    else:
+        model = empty_model(config, dtype)
+        missing = assemble(model, weights, dtype, device, math.inf if max_memory is None else max_memory)
+        _load_generation_config(model, folder)
+        model.source_folder = folder
+    if needed := sorted(name for name in missing if ".indexer." not in name):
+        raise ValueError(f"{source} lacks {len(needed)} of its weights, among them {needed[0]}")
     return model.eval()
+
+
+def empty_model(config: Config, dtype: torch.dtype) -> Any:
+    """The stock model on the meta device."""
+    with torch.device("meta"):
+        return _auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+
+
+def quantization_keys(config: Config) -> Any:
+    keys = getattr(config, "quantization_config", None)
+    return keys or getattr(config.get_text_config(), "quantization_config", None)
+
+
+def download(source: str, *, offline: bool = False) -> Path:
+    """The folder that holds the model's shards. They are fetched if it is on the Hub."""
+    from huggingface_hub import snapshot_download
+
+    if Path(source := _checked(source)).is_dir():
+        return Path(source).absolute()
+    fetch = functools.partial(snapshot_download, source, local_files_only=offline)
+    folder = Path(fetch(allow_patterns=["config.json", _GENERATION_FILE, INDEX_FILE, SINGLE_FILE]))
+    if not (folder / SINGLE_FILE).is_file():
+        fetch(allow_patterns=sorted(set(read_weight_map(folder).values())))
+    return folder
 
 
 def has_tokenizer(source: str) -> bool:
@@ -67,6 +107,40 @@ def load_tokenizer(source: str, config: Config) -> Tokenizer:
     if not has_tokenizer(source):
         raise FileNotFoundError(f"{source} has no tokenizer files")
     return transformers.AutoTokenizer.from_pretrained(_checked(source), config=config, trust_remote_code=False)
+
+
+def _auto_class(config: Config) -> Any:
+    import transformers
+
+    config_class: Any = type(config)
+    is_causal = config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+
+
+def _from_pretrained(source: str, config: Config, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """The model, and the names of its weights that the checkpoint lacks."""
+    model, report = _auto_class(config).from_pretrained(
+        _checked(source),
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    return model, report["missing_keys"]
+
+
+def _load_generation_config(model: Any, folder: Path) -> None:
+    from transformers import GenerationConfig
+
+    if (folder / _GENERATION_FILE).is_file():
+        model.generation_config = GenerationConfig.from_dict(read_json_object(folder / _GENERATION_FILE))
+
+
+def _dtype_of(weights: Iterable[StoredWeight]) -> torch.dtype:
+    """That of the largest weight which is not quantised."""
+    plain = [weight.main for weight in weights if not weight.is_quantized and weight.main.dtype.is_floating_point]
+    return max(plain, key=lambda entry: entry.nbytes).dtype if plain else torch.bfloat16
 
 
 def _checked(source: str) -> str:

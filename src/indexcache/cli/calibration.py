@@ -1,10 +1,8 @@
-"""What `search` and `distill` share: their text, a model that may be too big for one device, and torchrun."""
+"""What `search` and `distill` share: their text, their model, and torchrun."""
 
 import argparse
 import contextlib
 import os
-import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,21 +24,22 @@ class Job:
     is_first_rank: bool
 
 
-def size(value: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", value.strip().lower())):
-        raise argparse.ArgumentTypeError(f"must be a size such as 512MiB or 20GiB, not {value!r}")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     count = options.at_least(1)
     corpus.configure(parser, default="Python's help")
     parser.add_argument("--held-out-text", metavar="FILE", nargs="+", help="(default: the last fifth of the text)")
     parser.add_argument("--held-out", metavar="N", type=count, default=6, help="samples for the final figures")
     parser.add_argument("--tokens", metavar="N", type=options.at_least(2), help="in a sample (default: 8 times k)")
-    parser.add_argument(
-        "--max-memory", metavar="SIZE", type=size, help="for the weights on each device; the rest is offloaded to disk"
-    )
+
+
+def sample_length(arguments: argparse.Namespace, described: models.Description) -> int:
+    length = arguments.tokens or described.default_context
+    if length <= described.dense_length:
+        raise ValueError(
+            f"--tokens must be over {described.dense_length}: "
+            f"with k={described.top_k}, shorter samples select every key"
+        )
+    return length
 
 
 @contextlib.contextmanager
@@ -53,15 +52,9 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
 
     import torch
 
-    with _ranks(arguments) as rank, tempfile.TemporaryDirectory(prefix="indexcache-offload-") as folder:
+    with _ranks(arguments) as rank:
         described = models.describe(arguments)
-        tokenizer, length = described.tokenizer, arguments.tokens or described.default_context
-        if length <= described.dense_length:
-            raise ValueError(
-                f"--tokens must be over {described.dense_length}: "
-                f"with k={described.top_k}, shorter samples select every key"
-            )
-
+        length, tokenizer = sample_length(arguments, described), described.tokenizer
         content = sample_text() if documents is None else data.joined(documents, tokenizer)
         splits = [(content[:cut], content[cut:]) for cut in (len(content) * 4 // 5, len(content) // 2)]
         for first, rest in splits if others is None else [(content, data.joined(others, tokenizer))]:
@@ -71,12 +64,7 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
         if not (runs and unseen):
             raise ValueError(f"the text is too short for a sample of {length} tokens and one to hold out; see --tokens")
 
-        placement = {}
-        if arguments.max_memory is not None:
-            devices = range(torch.cuda.device_count() if options.chosen_device(arguments).type == "cuda" else 0)
-            limits = dict.fromkeys([*devices, "cpu"], arguments.max_memory)
-            placement = {"device_map": "auto", "max_memory": limits, "offload_folder": folder}
-        model, report = models.load_patched(arguments, described, **placement)
+        model, report = models.load_patched(arguments, described)
         parts = data.spread(runs, samples), data.spread(unseen, arguments.held_out)
         seen, held_out = ([torch.tensor([run]) for run in part] for part in parts)
         yield Job(model, tokenizer, seen, held_out, report | _text_names(arguments), rank == 0)

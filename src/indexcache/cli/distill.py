@@ -42,19 +42,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         model, pattern = CalibrationModel(job.model), job.report["pattern"]
         require_trainable(model.layout)
 
-        def held_out_loss(letters: str) -> float:
-            return statistics.fmean(sample_losses(model, letters, model.checked_batches(job.held_out)))
+        def held_out_losses(**patterns: str) -> dict[str, float]:
+            found = sample_losses(model, list(patterns.values()), model.checked_batches(job.held_out))
+            return {name: statistics.fmean(found[letters]) for name, letters in patterns.items()}
 
-        losses = {"all": held_out_loss(str(model.layout.fullest_pattern())), "before": held_out_loss(pattern)}
+        losses = held_out_losses(all=str(model.layout.fullest_pattern()), before=pattern)
         chosen = {name: getattr(arguments, name) for name in ("steps", "warmup", "learning_rate", "train_model")}
         started = time.perf_counter()
         result = distill(
             job.model, job.samples, pattern, multi_layer=not arguments.own_layer, checkpoint=checkpoint, **chosen
         )
-        seconds, losses["after"] = time.perf_counter() - started, held_out_loss(pattern)
+        seconds = time.perf_counter() - started
+        losses |= held_out_losses(after=pattern)
         if not job.is_first_rank:
             return None
-        save_shared(job.model, result.pattern, out, job.tokenizer)
+        save_shared(job.model, result.pattern, out, job.tokenizer, model.options.top_k)
     if arguments.checkpoint is None:
         checkpoint.unlink()
     return {**job.report, "out": str(arguments.out), "seconds": seconds, "held_out": losses, "kl": result.losses}

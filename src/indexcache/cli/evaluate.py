@@ -3,7 +3,7 @@
 import argparse
 import math
 import warnings
-from typing import Any, cast
+from typing import Any
 
 from indexcache.calibrate import data, verdict
 from indexcache.cli import corpus, options, text
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     documents = corpus.read(arguments, strip=False) or []
 
     from indexcache.calibrate.comparison import compare_retrieval, default_lengths
-    from indexcache.calibrate.evaluate import evaluate, windows
+    from indexcache.calibrate.evaluate import evaluate_pattern, windows
     from indexcache.calibrate.model import CalibrationModel
 
     described = models.describe(arguments)
@@ -37,20 +37,18 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.max_tokens:
         content = content[: arguments.max_tokens * _CHARACTERS_PER_TOKEN]
     tokens = data.tokenized(content, described.tokenizer)
-    runs = windows(cast(list[int], tokens[: arguments.max_tokens]), arguments.context or described.default_context)
+    runs = windows(tokens[: arguments.max_tokens], arguments.context or described.default_context)
     patched, report = models.load_patched(arguments, described)
     longest = runs[0].shape[1]
     if longest <= described.dense_length:
         warnings.warn(f"{longest} tokens fit in k={report['top_k']}, so every pattern gives this loss", stacklevel=1)
-    result = baseline = evaluate(patched, runs)
+    model = CalibrationModel(patched)
+    result = baseline = evaluate_pattern(model, report["pattern"], runs)
     if not math.isfinite(result.perplexity):
         raise ValueError(f"the loss is {result.loss}; the model's weights or activations are not finite")
 
-    model = CalibrationModel(patched)
     if not model.is_baseline(report["pattern"]):
-        with model.eval_mode():
-            model.set_baseline()
-            baseline = evaluate(patched, runs, f"Evaluating, {model.baseline_name}")
+        baseline = evaluate_pattern(model, model.baseline_pattern, runs, f"Evaluating, {model.baseline_name}")
     retrieval = compare_retrieval(
         model,
         {"patched": report["pattern"]},

@@ -1,6 +1,7 @@
 """The model that a command runs: its options, and loading and patching it."""
 
 import argparse
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,15 @@ class Description:
     """What is known before the weights load."""
 
     config: "Config"
-    tokenizer: "Tokenizer"
+    source: str
     family: Family
     top_k: int
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from indexcache.checkpoint.load import load_tokenizer
+
+        return load_tokenizer(self.source, self.config)
 
     @property
     def dense_length(self) -> int:
@@ -52,6 +59,12 @@ def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> Non
     )
     options.add_dtype(parser)
     parser.add_argument("--int8", action="store_true", help="score in the exact int8 mode")
+    parser.add_argument(
+        "--max-memory",
+        metavar="SIZE",
+        type=options.size,
+        help="for the weights, such as 20GiB; the rest are read from their shards when needed",
+    )
     options.add_device(parser)
     options.add_backend(parser)
 
@@ -70,30 +83,28 @@ def describe(arguments: argparse.Namespace) -> Description:
     options.chosen_pattern(arguments, keys)
 
     family, search = families.by_config(keys), options.chosen_search(arguments)
-    searched_top_k = search.identity.get("k") if search and family.is_dense else None
+    searched_top_k = search.identity.get("k") if search else None
     top_k = arguments.top_k or searched_top_k or family.config_top_k(config.get_text_config())
     if top_k is None:
         raise ValueError(families.dense_needs(config.model_type, "--top-k"))
-    return Description(config, load.load_tokenizer(arguments.model, config), family, top_k)
+    return Description(config, arguments.model, family, top_k)
 
 
-def load_patched(arguments: argparse.Namespace, described: Description, **placement: Any) -> tuple[Any, dict[str, Any]]:
+def load_patched(arguments: argparse.Namespace, described: Description) -> tuple[Any, dict[str, Any]]:
     """The patched model, and a report of how it runs."""
     from indexcache import backends
-    from indexcache.checkpoint import load
+    from indexcache.checkpoint.loader import load
     from indexcache.hf.layout import find_layout
     from indexcache.hf.patch import patch
 
     device = options.chosen_device(arguments)
     dtype = options.chosen_dtype(arguments, device.type)
-    model = load.load_model(arguments.model, dtype, described.config, **placement)
+    model = load(arguments.model, dtype=dtype, device=device, max_memory=arguments.max_memory)
     given = options.chosen_pattern(arguments, read_config(described.config))
     pattern = find_layout(model).fullest_pattern() if arguments.fullest else given
     is_own_top_k = described.top_k == described.family.config_top_k(described.config.get_text_config())
     top_k = None if is_own_top_k else described.top_k
-    handle = patch(
-        model if placement else model.to(device), pattern, arguments.backend, int8=arguments.int8, top_k=top_k
-    )
+    handle = patch(model, pattern, arguments.backend, int8=arguments.int8, top_k=top_k)
     return model, {
         "model": arguments.model,
         "pattern": str(handle.pattern),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from indexcache.checkpoint.budget import parse_size
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import Layers
 from indexcache.search_result import SearchResult, is_search_file
@@ -20,6 +21,13 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size("it", text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a size such as 512MiB or 20GiB, not {text!r}") from None
 
 
 def add_pattern(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if is_search_file(source):
         if arguments.apply or arguments.pattern or arguments.freq:
             raise ValueError(f"give the model as CONFIG, and the search as --pattern {arguments.config}")
-        return _report(SearchResult.load(source).pattern, [])
+        search = SearchResult.load(source)
+        return _report(search.pattern, search.identity.get("config", {}), [])
     keys = read_config(source)
     require_indexer(keys)
     pattern = options.chosen_pattern(arguments, keys) or Pattern.from_config(keys)
@@ -36,10 +38,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         absent = [str(i) for i, letter in enumerate(pattern) if letter == "F" and stored[i] == "shared"]
         if absent:
             raise ValueError(f"layer {absent[0]} is shared in this checkpoint and has no indexer weights to make it F")
+    option_keys = _option_keys(options.chosen_search(arguments), keys)
     if arguments.apply is not None:
-        _apply(source, pattern, arguments.apply)
+        _apply(source, pattern, option_keys, arguments.apply)
         notes.append(f"Wrote {arguments.apply}.")
-    return _report(pattern, notes)
+    return _report(pattern, option_keys, notes)
 
 
 def render(report: dict[str, Any]) -> str:
@@ -48,8 +51,8 @@ def render(report: dict[str, Any]) -> str:
     )
 
 
-def engine_flags(pattern: Pattern) -> dict[str, str]:
-    overrides = shlex.quote(json.dumps(pattern.to_config(), separators=(",", ":")))
+def engine_flags(config: dict[str, Any]) -> dict[str, str]:
+    overrides = shlex.quote(json.dumps(config, separators=(",", ":")))
     return {"vllm": f"--hf-overrides {overrides}", "sglang": f"--json-model-override-args {overrides}"}
 
 
@@ -57,15 +60,27 @@ def render_flags(report: dict[str, Any]) -> list[str]:
     return ["vLLM:", f"  {report['vllm']}", "", "SGLang:", f"  {report['sglang']}"]
 
 
-def _report(pattern: Pattern, notes: list[str]) -> dict[str, Any]:
+def _option_keys(search: SearchResult | None, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """What a search was measured with, such as its k, where the config says otherwise."""
+    if search is None:
+        return {}
+    measured = search.identity.get("config", {})
+    if (key := families.by_config(keys).top_k_key) in keys and "k" in search.identity:
+        measured = {key: search.identity["k"]} | measured
+    return {key: value for key, value in measured.items() if keys.get(key) != value}
+
+
+def _report(pattern: Pattern, option_keys: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    config = pattern.to_config() | option_keys
     counts = {"layers": len(pattern), "full": str(pattern).count("F")}
-    return {"pattern": str(pattern), **counts, "config": pattern.to_config(), **engine_flags(pattern), "notes": notes}
+    return {"pattern": str(pattern), **counts, "config": config, **engine_flags(config), "notes": notes}
 
 
-def _apply(source: Path, pattern: Pattern, out: Path) -> None:
+def _apply(source: Path, pattern: Pattern, option_keys: dict[str, Any], out: Path) -> None:
     out = out / "config.json" if out.is_dir() else out
     if out.exists():
         raise FileExistsError(f"{out} already exists; --apply writes a new file")
     config = with_pattern(read_json_object(source / "config.json" if source.is_dir() else source), pattern)
+    (config.get("text_config") or config).update(option_keys)
     with replaced_file(out) as scratch:
         scratch.write_text(json.dumps(config, indent=2) + "\n")

@@ -1,11 +1,12 @@
 """Find the sharing pattern with the least loss on some text, and write a report."""
 
 import argparse
+import sys
 from fractions import Fraction
 from typing import Any
 
 from indexcache.calibrate import verdict
-from indexcache.cli import calibration, info, options, pattern, text
+from indexcache.cli import calibration, info, options, pattern, search_plan, text
 from indexcache.cli import model as models
 from indexcache.files import require_library, require_writable_file, user_path
 from indexcache.search_result import SearchResult, is_search_file, require_search_output
@@ -38,7 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     calibration.configure(parser)
     options.add_questions(parser, default=32)
     parser.add_argument(
-        "--memory", metavar="SIZE", type=calibration.size, default="2GiB", help="for saved activations (default: 2GiB)"
+        "--memory",
+        metavar="SIZE",
+        type=options.size,
+        default="2GiB",
+        help="for activations; more go to disk (default: 2GiB)",
     )
     parser.add_argument(
         "--out",
@@ -48,9 +53,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="resumed if it exists (default: search.json)",
     )
     parser.add_argument("--report", metavar="FILE", type=user_path, help="the HTML report (default: beside --out)")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and stop; it needs only config.json")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    if arguments.dry_run:
+        return {"dry_run": True, **search_plan.make(arguments)}
+
     from indexcache.calibrate.search import report as html
 
     require_library("matplotlib", "a search's report")
@@ -61,21 +70,24 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     html.check_replaceable(page)
     with calibration.job(arguments, arguments.samples) as job:
         from indexcache.calibrate.model import CalibrationModel
-        from indexcache.calibrate.search.greedy import paper_passes, search
+        from indexcache.calibrate.search.greedy import Search, paper_passes
         from indexcache.calibrate.search.held_out import assess
 
         chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
         samples, answers = _with_codes(arguments, job)
-        result = search(job.model, samples, arguments.keep, save=arguments.out, answers=answers, **chosen)
+        search = Search(job.model, samples, arguments.keep, save=arguments.out, answers=answers, **chosen)
+        if job.is_first_rank:
+            print(search_plan.render(search_plan.make(arguments)), end="\n\n", file=sys.stderr)
+        result = search.run()
         model = CalibrationModel(job.model)
-        result.held_out = assess(model, result, job.held_out, job.tokenizer, arguments.questions)
+        result.held_out = assess(model, result, job.held_out, job.tokenizer, arguments.questions, arguments.memory)
     if not job.is_first_rank:
         return None
     result.save(arguments.out)
     report = {
         **job.report,
         **result.to_json(),
-        **pattern.engine_flags(result.pattern),
+        **pattern.engine_flags(result.pattern.to_config() | model.option_keys),
         "engines_share": model.family.engines_share,
         "verdict": verdict.on_search(result.held_out),
         "samples": len(job.samples),
@@ -89,6 +101,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def render(report: dict[str, Any]) -> str:
+    if report.get("dry_run"):
+        return search_plan.render(report)
     held, baseline = report["held_out"], report["held_out"]["baseline"]
     points = {"all": held["searched"][0], "uniform": held["uniform"][-1], "searched": held["searched"][-1]}
     rows = [["", "pattern", "held-out loss"]]

@@ -12,12 +12,20 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1}f} {unit}"
 
 
 def memory(size: int) -> str:
     return f"{size / 2**20:,.0f} MiB"
+
+
+def size(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
 def kept(pattern: str) -> str:

@@ -43,7 +43,7 @@ def convert(source: str, out: Path, top_k: int) -> Conversion:
     out = require_new_folder(out)
     config = load.load_config(source)
     _check_convertible(config)
-    model = load.load_model(source, "auto", config)
+    model = load.load_model(source, None, config)
     dtype = model.dtype if model.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold the constants
     model = model.float()
     tokenizer = load.load_tokenizer(source, config) if load.has_tokenizer(source) else None

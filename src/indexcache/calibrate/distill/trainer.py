@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.checkpoint.export import save_shared
 from indexcache.checkpoint.fingerprint import fingerprint
+from indexcache.checkpoint.modules import make_trainable, stored_modules
+from indexcache.files import require_writable_file
 from indexcache.hf.installation import Installation
 from indexcache.hf.layout import Layout, find_layout
 from indexcache.hf.stages import run_stage
@@ -78,6 +81,7 @@ def distill(
     >>> result.pattern, len(result.losses)
     (Pattern('FSSF'), 3)
     """
+    checkpoint = None if checkpoint is None else require_writable_file(checkpoint)
     require_trainable(find_layout(model))
     calibrated, ranks = CalibrationModel(model), Ranks.current(distributed)
     steps = arguments.integer("steps", steps, least=1)
@@ -86,10 +90,13 @@ def distill(
     if not 0 < arguments.real("learning_rate", learning_rate) < math.inf:
         raise ValueError(f"learning_rate must be above 0, not {learning_rate}")
     multi_layer, train_model = arguments.flag("multi_layer", multi_layer), arguments.flag("train_model", train_model)
+    if train_model and stored_modules(model):
+        raise ValueError("train_model cannot train weights that are quantised or streamed")
     samples = calibrated.checked_batches(batches, steps * ranks.count)
 
     with calibrated.eval_mode():
         installation = calibrated.set_pattern(pattern)
+        _widen_full_indexers(installation)
         trainer = _Trainer(calibrated, installation, multi_layer)
         fresh = trainer.starting_state(learning_rate, train_model)
         trained = set(fresh.weights.values())
@@ -130,12 +137,19 @@ def distill(
 
 
 def require_trainable(layout: Layout) -> None:
-    indexers = filter(None, map(layout.family.indexer, layout.indexed))
-    if layout.indexed and not any(True for indexer in indexers for _ in indexer.parameters()):
+    indexers: list[Any] = [x for x in map(layout.family.indexer, layout.indexed) if x is not None]
+    if layout.indexed and not any(list(indexer.parameters()) or stored_modules(indexer) for indexer in indexers):
         raise ValueError(
             f"{layout.config.model_type} selects with its own queries and keys, so it has no indexer weights to train; "
             "search finds its best pattern"
         )
+
+
+def _widen_full_indexers(installation: Installation) -> None:
+    """Those that are quantised or streamed become resident floats. The rest of the model stays as it is."""
+    for attention, plan in installation.plans.items():
+        if plan.is_full and isinstance(indexer := installation.layout.family.indexer(attention), nn.Module):
+            make_trainable(indexer)
 
 
 class _Trainer:

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from indexcache.calibrate.comparison import compare_retrieval, default_lengths
 from indexcache.calibrate.data import spread
 from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
+from indexcache.calibrate.sweep.run import Letters, sweep
+from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
 from indexcache.hf.stages import run_stage
-from indexcache.progress import bar
-from indexcache.protocols import Decoder, Tokenizer
+from indexcache.protocols import Tokenizer
 from indexcache.search_result import SearchResult
 
 _POINTS = 4  # numbers of indexers at which the loss is measured, besides all of them
@@ -27,7 +29,12 @@ _OVERLAP_QUERIES = 64
 
 @torch.no_grad()
 def assess(
-    model: CalibrationModel, result: SearchResult, batches: list[Tensor], tokenizer: Tokenizer, questions: int
+    model: CalibrationModel,
+    result: SearchResult,
+    batches: list[Tensor],
+    tokenizer: Tokenizer,
+    questions: int,
+    memory: int = DEFAULT_MEMORY,
 ) -> dict[str, Any]:
     """`questions` is the size of the retrieval test at each length."""
     batches, start, length = model.checked_batches(batches), result.identity["start"], batches[0].shape[1]
@@ -37,9 +44,9 @@ def assess(
     final = {name: patterns[-1] for name, patterns in curves.items()}
 
     with model.eval_mode():
-        patterns = list(dict.fromkeys(curves["searched"] + curves["uniform"]))
-        losses = {pattern: sample_losses(model, pattern, batches) for pattern in bar(patterns, "Held out", "pattern")}
-        baseline = sample_losses(model, None, batches) if model.family.is_dense else losses[start]
+        patterns = [*curves["searched"], *curves["uniform"], model.baseline_pattern]
+        losses = sample_losses(model, patterns, batches, memory)
+        baseline = losses[model.baseline_pattern]
         timed = {"all": start, "searched": final["searched"]} | ({"unpatched": None} if model.family.is_dense else {})
         seconds, overlap = _seconds(model, timed, batches[0]), _overlap(model, start, batches[0])
     text, lengths = torch.cat([tokens[0] for tokens in batches]).tolist(), default_lengths(model, length)
@@ -52,7 +59,9 @@ def assess(
         "baseline": {"name": model.baseline_name, "loss": statistics.fmean(baseline)},
         "added_loss": intervals.of_losses(losses[final["searched"]], baseline),
         "against_uniform": intervals.of_losses(losses[final["searched"]], losses[final["uniform"]]),
-        "retrieval": compare_retrieval(model, final, text, tokenizer, lengths=lengths, questions=questions),
+        "retrieval": compare_retrieval(
+            model, final, text, tokenizer, lengths=lengths, questions=questions, memory=memory
+        ),
     }
 
 
@@ -64,24 +73,18 @@ def uniform(start: str, count: int) -> str:
     return "".join("F" if place in chosen else "S" for place in range(len(start)))
 
 
-@torch.no_grad()
-def sample_losses(model: CalibrationModel, pattern: str | None, batches: list[Tensor]) -> list[float]:
-    """Each batch's mean loss under a pattern, or in the baseline model. The ranks share the work."""
-    decoder, ranks = _decoder(model, pattern), Ranks.current()
-    means = torch.zeros(len(batches), dtype=torch.float64)
-    for number in range(ranks.rank, len(batches), ranks.count):
-        hidden = decoder(input_ids=batches[number], use_cache=False)[0]
-        means[number] = torch.cat(list(model.token_losses(hidden, batches[number]))).cpu().double().mean()
-    return ranks.sum(means).tolist()
+def sample_losses(
+    model: CalibrationModel, patterns: Sequence[Letters], batches: list[Tensor], memory: int = DEFAULT_MEMORY
+) -> dict[Letters, list[float]]:
+    """Each batch's mean loss under each pattern. The ranks share the work."""
+    ranks = Ranks.current()
+    own = [batches[number] for number in ranks.share(len(batches))]
 
+    def mean_loss(number: int, hidden: Tensor) -> float:
+        return float(torch.cat(list(model.token_losses(hidden, own[number]))).cpu().double().mean())
 
-def _decoder(model: CalibrationModel, pattern: str | None) -> Decoder:
-    if pattern is None:
-        model.set_baseline()
-    else:
-        model.set_pattern(pattern)
-    assert model.layout.decoder is not None
-    return model.layout.decoder
+    found = sweep(model, own, patterns, mean_loss, memory, "Held out")
+    return dict(zip(found, ranks.gather(list(found.values()), len(batches)), strict=True))
 
 
 def _point(pattern: str, losses: list[float], all_full: list[float]) -> dict[str, Any]:
@@ -92,9 +95,10 @@ def _point(pattern: str, losses: list[float], all_full: list[float]) -> dict[str
 def _seconds(model: CalibrationModel, patterns: dict[str, str | None], tokens: Tensor) -> dict[str, float]:
     """Of the decoder's forward pass, taken in turn."""
     times: dict[str, list[float]] = {name: [] for name in patterns}
-    for name in [*patterns] * 3:
-        decoder, started = _decoder(model, patterns[name]), time.perf_counter()
-        decoder(input_ids=tokens, use_cache=False)[0][0, 0].tolist()  # waits for the device
+    for name in [*patterns] * (1 if model.is_streamed else 3):
+        model.set_letters(patterns[name])
+        started = time.perf_counter()
+        model.decoder(input_ids=tokens, use_cache=False)[0][0, 0].tolist()  # waits for the device
         times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -1,0 +1,110 @@
+"""What a search will take, from the model's config alone."""
+
+import copy
+import math
+import random
+import time
+from dataclasses import dataclass
+
+import torch
+
+from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.search import schedule
+from indexcache.calibrate.sweep.sizes import group_size, lane_counts
+from indexcache.checkpoint.budget import Kind
+from indexcache.checkpoint.sizes import Sizes
+from indexcache.search_result import SearchResult
+
+DISK_RATE = 2e9  # bytes a second, as from one NVMe drive
+_EFFICIENCY = 0.6  # of a whole layer, against one large product
+_SECONDS_PER_CALL = 1e-3  # of a layer, in Python
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One rank's."""
+
+    samples: int
+    tokens: int  # in each
+    dtype: torch.dtype
+    device: torch.device
+    memory: int  # for activations
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sweeps: int
+    layer_passes: int  # for each sample
+    weight_bytes: int
+    resident_bytes: int
+    read_bytes: int
+    disk_bytes: int  # the most that activations take there at a time
+    expert_layer_bytes: int  # with room for these, no sweep would read an expert twice; 0 if none does
+    matmul_rate: float  # FLOP/s, as measured
+    seconds: float
+
+
+def estimate(model: CalibrationModel, sizes: Sizes, result: SearchResult, work: Workload) -> Estimate:
+    """Of the sweeps that `result` still lacks. The report then takes about one more."""
+    hidden_bytes = work.tokens * model.family.residual_width(model.config) * work.dtype.itemsize
+    lane_bytes = hidden_bytes + work.tokens * 4 * model.top_k
+    together = group_size(hidden_bytes, work.memory)
+    streamed = [part for part in sizes.parts if not part.is_resident and part.kind != Kind.EMBEDDING]
+    sweeps = [lane_counts(patterns, model.indexed_layers, model.depth) for patterns in _rehearse(result)]
+
+    read = flops = 0.0
+    is_reread = False
+    for lanes in sweeps:
+        for part in streamed:
+            passes = lanes[-1 if part.layer is None else part.layer] * work.samples
+            reads = math.ceil(passes / together) if part.kind == Kind.EXPERTS and not sizes.holds_experts else 1
+            read, is_reread = read + reads * part.stored_bytes, is_reread or reads > 1
+        flops += sum(2 * x.weights_per_token * lanes[-1 if x.layer is None else x.layer] for x in sizes.parts)
+        flops += sum(lanes) * _attention_flops(model, work.tokens)
+
+    passes, rate = sum(map(sum, sweeps)), _matmul_rate(work)
+    waiting = max((lanes[-1] for lanes in sweeps), default=0) * lane_bytes * (work.samples if streamed else 1)
+    compute = work.samples * (flops * work.tokens / (rate * _EFFICIENCY) + passes * _SECONDS_PER_CALL)
+    resident = sum(part.stored_bytes for part in sizes.parts if part.is_resident)
+    return Estimate(
+        sweeps=len(sweeps),
+        layer_passes=passes,
+        weight_bytes=sum(part.stored_bytes for part in sizes.parts),
+        resident_bytes=resident,
+        read_bytes=int(read) + resident,
+        disk_bytes=max(0, waiting - work.memory // 2),
+        expert_layer_bytes=max(x.stored_bytes for x in streamed if x.kind == Kind.EXPERTS) if is_reread else 0,
+        matmul_rate=rate,
+        seconds=max(compute, read / DISK_RATE),
+    )
+
+
+def _rehearse(result: SearchResult) -> list[list[str]]:
+    """Each sweep's patterns, if layers had random costs."""
+    result, seeded, sweeps = copy.deepcopy(result), random.Random(0), []
+    costs = [seeded.random() for _ in result.identity["start"]]
+    while not result.finished:
+        sweep = schedule.next_sweep(result)
+        losses = {x: sum(cost for cost, letter in zip(costs, x, strict=True) if letter == "S") for x in sweep.patterns}
+        schedule.record(result, sweep, losses)
+        sweeps.append(sweep.patterns)
+    return list(filter(None, sweeps))
+
+
+def _attention_flops(model: CalibrationModel, tokens: int) -> float:
+    """For each token of a layer, about half of which run an indexer."""
+    config, heads = model.config, model.config.num_attention_heads
+    width = getattr(config, "kv_lora_rank", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    index_width = getattr(config, "index_n_heads", heads) * getattr(config, "index_head_dim", width)
+    keys = tokens * model.top_k / model.family.top_k_tokens(config, model.top_k) / 2  # that a query sees, on average
+    return 4 * heads * width * min(model.top_k, keys) + index_width * keys
+
+
+def _matmul_rate(work: Workload) -> float:
+    size = 512 if work.device.type == "cpu" else 4096
+    matrix, times = torch.ones(size, size, dtype=work.dtype, device=work.device), []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,203 @@
+"""Building a model from shards that are quantised or too big.
+
+The stock model is made without weights. Its linear layers, experts and embeddings are replaced where they are quantised
+or do not fit, and transformers then loads the rest as it would have.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.checkpoint import budget
+from indexcache.checkpoint.budget import Kind, Need
+from indexcache.checkpoint.modules import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
+from indexcache.checkpoint.names import Place, find_places
+from indexcache.checkpoint.store import EXPERTS_AHEAD, Store
+from indexcache.checkpoint.weights import StoredWeight, on_device
+from indexcache.progress import bar
+
+Sources = dict[str, list[tuple[Place, StoredWeight]]]  # by the model's name for what they make up
+
+_EXPERT_PARAMETERS = ["gate_up_proj", "down_proj"]
+_LAYER = re.compile(r".*?\blayers\.(\d+)")
+
+
+@dataclass
+class _Candidate:
+    """A module that can be replaced."""
+
+    name: str
+    stock: Any
+    kind: Kind
+    dtype: torch.dtype
+    matrices: list[list[StoredWeight]]  # of each expert; another module is like one expert with one matrix
+    block: int = 0
+
+    @property
+    def weights(self) -> list[StoredWeight]:
+        return [weight for expert in self.matrices for weight in expert]
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(weight.is_quantized for weight in self.weights)
+
+    @property
+    def need(self) -> Need:
+        stored = sum(weight.nbytes for weight in self.weights)
+        widened = sum(math.prod(weight.shape) for weight in self.weights) * self.dtype.itemsize
+        absorbed = widened if self.name.endswith("kv_b_proj") else 0
+        at_once = {Kind.EMBEDDING: 0, Kind.EXPERTS: stored // len(self.matrices) * (EXPERTS_AHEAD + 2)}
+        resident = stored + absorbed if self.is_quantized else widened
+        return Need(self.kind, self.block, resident, stored, at_once.get(self.kind, stored))
+
+
+def assemble(
+    model: Any, weights: Mapping[str, StoredWeight], dtype: torch.dtype, device: torch.device, max_memory: float
+) -> set[str]:
+    """Fills a model that is on the meta device. Returns the names of the weights that the checkpoint lacks."""
+    places = find_places(model, weights)
+    sources = _checked_sources(model, places, weights)
+    candidates = _find_candidates(model, sources, dtype)
+    needs = [candidate.need for candidate in candidates]
+    replaceable = {id(x) for candidate in candidates for x in candidate.stock.parameters() if x.dim() > 1}
+    fixed_bytes = sum(4 * x.numel() for x in model.parameters() if id(x) not in replaceable)
+    resident, holds_experts = budget.divide(max_memory, fixed_bytes, needs)
+
+    streamed = [x for x, stays in zip(candidates, resident, strict=True) if not stays]
+    tied = {weight for candidate in streamed for weight in candidate.weights}  # a head streams with its embedding
+    streamed = [x for x in candidates if x.weights[0] in tied]
+    kept = [x for x in candidates if x.is_quantized and x.weights[0] not in tied]
+    replaced = _put_in_stand_ins(model, streamed, kept, device, holds_experts)
+    rest = {name: _Unread(weights[name]) for name, place in places.items() if place.target not in replaced}
+    return _load_rest(model, rest, dtype, device)
+
+
+def _checked_sources(model: nn.Module, places: Mapping[str, Place], weights: Mapping[str, StoredWeight]) -> Sources:
+    """Raises if a weight has the wrong shape, or if some of a layer's experts are missing."""
+    state, sources = model.state_dict(keep_vars=True), defaultdict(list)
+    for name, place in places.items():
+        weight, target = weights[name], state[place.target]
+        shape = target.shape if place.expert is None else (target.shape[1] // place.parts, target.shape[2])
+        if not place.is_converted and weight.shape != tuple(shape):
+            raise ValueError(
+                f"{weight.main.path} holds {name} as {list(weight.shape)}, but the config makes it {list(shape)}"
+            )
+        sources[place.target].append((place, weight))
+
+    for name, found in sources.items():
+        found.sort(key=lambda pair: pair[0])
+        first, weight = found[0]
+        if first.expert is not None and len(found) != (count := len(state[name]) * first.parts):
+            raise ValueError(f"{weight.main.path.parent} has {len(found)} of the {count} matrices that make up {name}")
+    for name, target in state.items():  # a tied weight is stored once
+        if name not in sources and (twin := next((x for x in sources if state[x] is target), None)):
+            sources[name] = sources[twin]
+    return dict(sources)
+
+
+def _find_candidates(model: Any, sources: Sources, dtype: torch.dtype) -> list[_Candidate]:
+    candidates: list[_Candidate] = []
+    blocks: dict[str, int] = {}
+    exceptions = model._get_dtype_plan(dtype)
+    for name, module in model.named_modules():
+        kind = kind_of(name, module)
+        targets = [f"{name}.{x}" for x in (_EXPERT_PARAMETERS if kind == Kind.EXPERTS else ["weight"])]
+        if kind is None or not all(x in sources and not sources[x][0][0].is_converted for x in targets):
+            continue
+        if kind == Kind.EXPERTS:
+            matrices = _by_expert([sources[target] for target in targets], len(module.down_proj))
+        else:
+            matrices = [[sources[targets[0]][0][1]]]
+        own_dtype = next((x for part, x in exceptions.items() if re.search(part, targets[0])), None)
+        block = blocks.setdefault(layer[0] if (layer := _LAYER.match(name)) else name, len(blocks))
+        candidate = _Candidate(name, module, kind, own_dtype or next(module.parameters()).dtype, matrices, block)
+        if not (kind == Kind.EMBEDDING and candidate.is_quantized):
+            candidates.append(candidate)
+    return candidates
+
+
+def layer_of(name: str) -> int | None:
+    """The number of the layer that a module is in."""
+    return int(layer[1]) if (layer := _LAYER.match(name)) else None
+
+
+def kind_of(name: str, module: nn.Module) -> Kind | None:
+    if type(module) is nn.Linear or _is_grouped_linear(module):
+        return Kind.INDEXER if ".indexer." in name else Kind.LINEAR
+    if type(module) is nn.Embedding:
+        return Kind.EMBEDDING
+    is_stack = [name for name, _ in module.named_parameters(recurse=False)] == _EXPERT_PARAMETERS
+    return Kind.EXPERTS if is_stack and getattr(module, "is_transposed", True) is False else None
+
+
+def _is_grouped_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and hasattr(module, "n_groups")
+
+
+def _by_expert(stacks: list[list[tuple[Place, StoredWeight]]], count: int) -> list[list[StoredWeight]]:
+    experts: list[list[StoredWeight]] = [[] for _ in range(count)]
+    for place, weight in (pair for stack in stacks for pair in stack):
+        if place.expert is not None:
+            experts[place.expert].append(weight)
+            continue
+        for number, expert in enumerate(experts):  # the checkpoint stacks them too
+            expert.append(weight.at(number))
+    return experts
+
+
+def _put_in_stand_ins(
+    model: Any, streamed: list[_Candidate], kept: list[_Candidate], device: torch.device, holds_experts: bool
+) -> set[str]:
+    """Returns the names that the state dict has lost."""
+    blocks: list[list[StoredWeight]] = [[] for _ in range(1 + max((x.block for x in streamed), default=0))]
+    for candidate in streamed:
+        if candidate.kind in (Kind.INDEXER, Kind.LINEAR):
+            blocks[candidate.block] += candidate.weights
+    to_read = [weight for candidate in kept for weight in candidate.weights]
+    resident = {weight: on_device(weight.read(), device) for weight in bar(to_read, "Loading", "matrix")}
+    store, before = Store(blocks, resident, holds_experts), set(model.state_dict())
+
+    for candidate in streamed + kept:
+        stock, like = candidate.stock, torch.empty(0, dtype=candidate.dtype, device=device)
+        if candidate.kind == Kind.EXPERTS:
+            module: nn.Module = StoredExperts(stock, [*candidate.matrices], store, candidate.block, like)
+        else:
+            linear = StoredGroupedLinear if _is_grouped_linear(stock) else StoredLinear
+            stand_in = StoredEmbedding if candidate.kind == Kind.EMBEDDING else linear
+            module = stand_in(stock, candidate.weights[0], store, candidate.block, like)
+        model.set_submodule(candidate.name, module)
+    replaced = before - set(model.state_dict())
+    model.all_tied_weights_keys = {a: b for a, b in model.all_tied_weights_keys.items() if not {a, b} & replaced}
+    return replaced
+
+
+class _Unread:
+    """What transformers takes for a slice of a safetensors file."""
+
+    def __init__(self, weight: StoredWeight) -> None:
+        self._weight = weight
+
+    def __getitem__(self, everything: object) -> Tensor:
+        return self._weight.read_values()
+
+
+def _load_rest(model: Any, weights: Mapping[str, _Unread], dtype: torch.dtype, device: torch.device) -> set[str]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    options = LoadStateDictConfig(
+        pretrained_model_name_or_path=model.name_or_path,
+        device_map={"": device},
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
+    )
+    report, _ = convert_and_load_state_dict_in_model(model, dict(weights), options)
+    return model._finalize_model_loading(model, options, report).missing_keys

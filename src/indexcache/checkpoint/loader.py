@@ -1,0 +1,51 @@
+"""`load`: opening a checkpoint as its makers publish it."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+from indexcache.checkpoint import rewrite
+from indexcache.checkpoint.budget import parse_size
+from indexcache.checkpoint.load import load_config, load_model
+from indexcache.checkpoint.modules import stored_modules
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    max_memory: int | str | None = None,
+) -> Any:
+    """A transformers model, ready for `patch` and `search`, from a folder or a name on the Hugging Face Hub.
+
+    It reads bf16, block FP8, DeepSeek-V4's FP4 and compressed-tensors shards as they are, on any device. Quantised
+    weights stay quantised in memory, and are widened as they are multiplied.
+
+    `dtype` is that of the arithmetic, by default the config's. `device` is the CPU by default. `max_memory` bounds the
+    weights on it, in bytes or as text such as "20GiB". The others stay in their shards, and are read when needed.
+
+    >>> import indexcache
+    >>> model.save_pretrained("saved")
+    >>> streamed = indexcache.load("saved", max_memory="64KiB")
+    >>> streamed(input_ids).logits.allclose(model(input_ids).logits, atol=1e-4)
+    True
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a folder or a name, not {type(source).__name__}")
+    chosen = None if dtype in (None, "auto") else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+    if chosen is None and dtype not in (None, "auto"):
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    limit = None if max_memory is None else parse_size("max_memory", max_memory)
+    place = torch.empty(0, device=device or "cpu").device  # which fails at once, and gives "cuda" its number
+
+    name = os.fspath(source)
+    model = load_model(name, chosen, load_config(name), device=place, max_memory=limit)
+    if stored_modules(model):  # the state dict lacks their weights
+        model.write_checkpoint = rewrite.save_pretrained
+        model.save_pretrained = functools.partial(rewrite.save_pretrained, model)
+    return model

@@ -1,0 +1,172 @@
+"""Saving a model as its source checkpoint with the changes, so that every other tensor keeps its bytes."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.checkpoint import load
+from indexcache.checkpoint.modules import stored_modules
+from indexcache.checkpoint.names import Place, find_places
+from indexcache.checkpoint.schemes import Scheme, scheme_of
+from indexcache.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Entry, read_entries, write_shard
+from indexcache.checkpoint.weights import StoredWeight
+from indexcache.files import new_folder, read_json_object
+from indexcache.protocols import LanguageModel
+
+_COPIED_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md", "")  # the tokenizer, the licence
+_OWN_KEYS = ("dtype", "quantization_config", "transformers_version", "architectures")  # which stay the source's
+
+
+@dataclass
+class Rewrite:
+    """How a model differs from its source. Weights have the names that they have there."""
+
+    source: Path
+    scheme: Scheme
+    entries: dict[str, Entry]
+    weights: dict[str, StoredWeight]
+    config: dict[str, Any]
+    changed: dict[str, Tensor] = field(default_factory=dict)
+    dropped: set[str] = field(default_factory=set)
+
+    def write(self, folder: Path) -> None:
+        """Fills an empty folder."""
+        gone = {entry.name for name in (*self.changed, *self.dropped) for entry in self.weights[name].entries.values()}
+        shards: dict[Path, dict[str, Entry | Tensor]] = defaultdict(dict)
+        for name, entry in self.entries.items():
+            if name not in gone:
+                shards[entry.path][name] = entry
+        for name, tensor in self.changed.items():
+            shards[self.weights[name].main.path][name] = tensor
+
+        for path in self.source.iterdir():
+            if path.is_file() and path.suffix.lower() in _COPIED_SUFFIXES and path.name != INDEX_FILE:
+                shutil.copyfile(path, folder / path.name)
+        touched = {self.entries[name].path for name in gone}
+        files = {path: path.relative_to(self.source) for path in shards}
+        for path, tensors in shards.items():
+            (folder / files[path]).parent.mkdir(parents=True, exist_ok=True)
+            if path in touched:
+                write_shard(folder / files[path], tensors, like=path)
+            else:
+                _link_or_copy(path, folder / files[path])
+
+        if not (folder / SINGLE_FILE).exists():
+            weight_map = {name: files[path].as_posix() for path, tensors in shards.items() for name in tensors}
+            size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
+            write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        write_json(folder / "config.json", self.config)
+
+
+def plan_rewrite(model: Any, without: Collection[nn.Module] = ()) -> Rewrite | None:
+    """None if the model has no source on this machine, or holds tensors for which that has no place.
+
+    The weights of the modules in `without` are left out.
+    """
+    stored = stored_modules(model)
+    if (source := _source_of(model)) is None:
+        return None
+    source_config = load.load_config(str(source))
+    scheme, entries = scheme_of(load.quantization_keys(source_config)), read_entries(source)
+    stock = load.empty_model(source_config, torch.float32)
+    config = _with_changes(read_json_object(source / "config.json"), stock.config.to_dict(), model.config.to_dict())
+    rewrite = Rewrite(source, scheme, entries, scheme.weights(entries), config)
+
+    left_out = tuple(f"{name}." for name, module in model.named_modules() if module in without)
+    places = find_places(stock, rewrite.weights)
+    rewrite.dropped = {name for name, place in places.items() if place.target.startswith(left_out)}
+    untouched = {f"{name}.{weight}" for name, module in stored.items() for weight in module.stored()}
+    compared = {name: x for name, x in places.items() if name not in rewrite.dropped and x.target not in untouched}
+    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if not name.startswith(left_out)}
+
+    tensors = _under_stored_names(model, state, compared)
+    if tensors.keys() != compared.keys():
+        if stored:
+            name = min(tensors.keys() ^ compared.keys())
+            raise ValueError(f"the model cannot be saved over {source}, since only one of them has {name}")
+        return None
+    rewrite.changed = {name: x for name, x in tensors.items() if not _is_same(x, rewrite.weights[name])}
+    if any(rewrite.weights[name].is_quantized for name in rewrite.changed):
+        _exempt_plain_layers(rewrite, stock, places)
+    return rewrite
+
+
+def save_pretrained(model: LanguageModel, save_directory: str | os.PathLike[str]) -> None:
+    """For a model with quantised or streamed weights. The folder must be new or empty."""
+    rewrite = plan_rewrite(model)
+    assert rewrite is not None
+    with new_folder(Path(save_directory)) as folder:
+        rewrite.write(folder)
+
+
+def write_json(path: Path, keys: dict[str, Any]) -> None:
+    path.write_text(json.dumps(keys, indent=2) + "\n")
+
+
+def _source_of(model: Any) -> Path | None:
+    if "source_folder" in vars(model):
+        return model.source_folder
+    with contextlib.suppress(OSError, ValueError):  # it has gone, or was never in a form that we read
+        if name := vars(model).get("name_or_path"):
+            folder = load.download(name, offline=True)
+            scheme_of(load.quantization_keys(load.load_config(str(folder)))).weights(read_entries(folder))
+            return folder
+    return None
+
+
+def _with_changes(keys: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a config.json, with what has changed in memory since transformers read it."""
+    changed = {key: value for key, value in keys.items() if key in after or key not in before or key in _OWN_KEYS}
+    for key, value in after.items():
+        if key in _OWN_KEYS or key.startswith("_") or (key in before and before[key] == value):
+            continue
+        is_nested = key.endswith("_config") and all(isinstance(x.get(key), dict) for x in (keys, before, after))
+        changed[key] = _with_changes(keys[key], before[key], value) if is_nested else value
+    return changed
+
+
+def _under_stored_names(model: Any, state: dict[str, Tensor], places: dict[str, Place]) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    direct = {name: x for name, x in places.items() if not x.is_converted and x.target in state}
+    tensors = {name: place.within(state[place.target]) for name, place in direct.items()}
+    known = {id(state[place.target]) for place in direct.values()}  # by identity, since a tied weight is stored once
+    others = {name: tensor for name, tensor in state.items() if id(tensor) not in known}
+    return tensors | (revert_weight_conversion(model, others) if others else {})
+
+
+def _is_same(tensor: Tensor, stored: StoredWeight) -> bool:
+    if tensor.is_meta:  # it is offloaded, and so has not been trained
+        return True
+    return torch.equal(tensor.detach().cpu(), stored.read_values(tensor.dtype))
+
+
+def _exempt_plain_layers(rewrite: Rewrite, stock: nn.Module, places: dict[str, Place]) -> None:
+    """Rounding would undo most of what a weight has learnt, so it is saved in floating point, and the config says so.
+
+    Engines know a layer by its stored name, and transformers by its own.
+    """
+    linear = {f"{name}.weight" for name, module in stock.named_modules() if isinstance(module, nn.Linear)}
+    modules = []
+    for name, place in places.items():
+        is_quantized = rewrite.weights[name].is_quantized
+        if (is_quantized and name in rewrite.changed) or (not is_quantized and place.target in linear):
+            modules += [name.removesuffix(".weight"), place.target.removesuffix(".weight")]
+    holder = rewrite.config if "quantization_config" in rewrite.config else rewrite.config["text_config"]
+    holder["quantization_config"] = rewrite.scheme.leaving_out(modules)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, target)

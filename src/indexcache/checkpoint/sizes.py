@@ -1,0 +1,50 @@
+"""The sizes of a model's weights, from its config alone."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from indexcache.checkpoint import budget
+from indexcache.checkpoint.assemble import kind_of, layer_of
+from indexcache.checkpoint.budget import Kind, Need
+from indexcache.checkpoint.load import quantization_keys
+from indexcache.checkpoint.schemes import scheme_of
+from indexcache.checkpoint.store import EXPERTS_AHEAD
+
+
+class Part(NamedTuple):
+    """A module that can be streamed."""
+
+    kind: Kind
+    layer: int | None  # of the decoder
+    weights_per_token: float  # that a token is multiplied by
+    stored_bytes: int
+    is_resident: bool
+
+
+class Sizes(NamedTuple):
+    parts: list[Part]
+    holds_experts: bool
+    scheme: str
+
+
+def estimate_sizes(model: Any, dtype: torch.dtype, max_memory: float) -> Sizes:
+    """For a model on the meta device, as `load` would place it. Scales are not counted."""
+    config, scheme = model.config.get_text_config(), scheme_of(quantization_keys(model.config))
+    depth, parts, needs = config.num_hidden_layers, [], []
+    for name, module in model.named_modules():
+        if (kind := kind_of(name, module)) is None:
+            continue
+        layer, count = layer_of(name), sum(weight.numel() for weight in module.parameters())
+        is_fp4 = kind == Kind.EXPERTS and bool(scheme.keys) and getattr(config, "expert_dtype", None) == "fp4"
+        is_quantized = bool(scheme.keys) and layer is not None
+        stored = int(count * (4 if is_fp4 else scheme.bits if is_quantized else 16) / 8)
+        experts = len(module.down_proj) if kind == Kind.EXPERTS else 1
+        share = {Kind.EMBEDDING: 0, Kind.EXPERTS: getattr(config, "num_experts_per_tok", 1) / experts}.get(kind, 1)
+        at_once = {Kind.EMBEDDING: 0, Kind.EXPERTS: stored // experts * (EXPERTS_AHEAD + 2)}.get(kind, stored)
+        resident = stored if is_quantized else count * dtype.itemsize
+        needs.append(Need(kind, depth if layer is None else layer, resident, stored, at_once))
+        parts.append(Part(kind, layer, count * share, stored, is_resident=False))
+    placed = budget.divide(max_memory, 0, needs)
+    parts = [part._replace(is_resident=stays) for part, stays in zip(parts, placed.resident, strict=True)]
+    return Sizes(parts, placed.holds_experts, scheme.name)

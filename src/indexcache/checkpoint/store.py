@@ -1,0 +1,104 @@
+"""Weights that a model holds as they are stored: in memory, or in their shards until they are needed."""
+
+import collections
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from indexcache.checkpoint.weights import StoredWeight, Weight, on_device
+
+Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
+
+EXPERTS_AHEAD = 2  # that are being read while one is multiplied
+
+
+class Store:
+    """A block is a decoder layer, or a module outside the layers. A block's streamed matrices are read together, while
+    the block before it computes, and stay until the model moves on. Experts are read once the router has chosen them.
+    """
+
+    def __init__(
+        self, blocks: list[list[StoredWeight]], resident: dict[StoredWeight, Weight], holds_experts: bool
+    ) -> None:
+        """`blocks` leaves out the experts. With `holds_experts`, there is room for all of one layer's."""
+        self.holds_experts = holds_experts
+        self.bytes_read = 0  # since loading
+        self._blocks = [[weight for weight in block if weight not in resident] for block in blocks]
+        self._resident = resident
+        self._block: int | None = None
+        self._held: dict[StoredWeight, Future[Weight]] = {}
+        self._lock = threading.RLock()
+        self._readers = ThreadPoolExecutor(2, "indexcache-read")
+
+    def __deepcopy__(self, memo: object) -> "Store":
+        return self  # its weights never change
+
+    def is_resident(self, weight: StoredWeight) -> bool:
+        return weight in self._resident
+
+    def fetch(self, weight: StoredWeight, block: int, device: torch.device) -> Weight:
+        if weight in self._resident:
+            return self._resident_on(weight, device)
+        with self._lock:
+            self._enter(block, device)
+            pending = self._held.get(weight) or self._start(weight, device)
+        return on_device(self._wait(pending), device)
+
+    def each_expert(self, experts: Iterable[Expert], block: int, device: torch.device) -> Iterator[list[Weight]]:
+        """Their matrices in turn."""
+        queue: collections.deque[list[Weight | Future[Weight]]] = collections.deque()
+        for expert in experts:
+            queue.append([self._start_expert(weight, block, device) for weight in expert])
+            if len(queue) > EXPERTS_AHEAD:
+                yield [self._wait(x) for x in queue.popleft()]
+        while queue:
+            yield [self._wait(x) for x in queue.popleft()]
+
+    def forget(self, weight: StoredWeight) -> None:
+        """For a weight that the model no longer takes from here. A copy of the model would read it again."""
+        with self._lock:
+            self._resident.pop(weight, None)
+            self._blocks = [[x for x in block if x is not weight] for block in self._blocks]
+
+    def count_read(self, size: int) -> None:
+        with self._lock:
+            self.bytes_read += size
+
+    def _resident_on(self, weight: StoredWeight, device: torch.device) -> Weight:
+        moved = self._resident[weight] = on_device(self._resident[weight], device)  # it follows `model.to`
+        return moved
+
+    def _enter(self, block: int, device: torch.device) -> None:
+        if block == self._block:
+            return
+        self._block, count = block, len(self._blocks)
+        later = (self._blocks[(block + step) % count] for step in range(1, count))
+        wanted = [*self._blocks[block], *next(filter(None, later), [])]
+        self._held = {weight: self._held[weight] for weight in wanted if weight in self._held}
+        for weight in wanted:
+            if weight not in self._held:
+                self._held[weight] = self._start(weight, device)
+
+    def _start_expert(self, weight: StoredWeight, block: int, device: torch.device) -> Weight | Future[Weight]:
+        if weight in self._resident:
+            return self._resident_on(weight, device)
+        with self._lock:
+            self._enter(block, device)
+            pending = self._held.get(weight) or self._start(weight, device)
+            if self.holds_experts:
+                self._held[weight] = pending
+        return pending
+
+    def _start(self, weight: StoredWeight, device: torch.device) -> Future[Weight]:
+        self.bytes_read += weight.nbytes
+        return self._readers.submit(lambda: on_device(weight.read(), device))
+
+    def _wait(self, pending: Weight | Future[Weight]) -> Weight:
+        try:
+            return pending.result() if isinstance(pending, Future) else pending
+        except (OSError, ValueError):
+            with self._lock:  # the next pass tries again
+                self._block, self._held = None, {}
+            raise
