@@ -7,7 +7,7 @@
 namespace ic {
 
 struct LinearCall {
-  Tensor x;       // [...,K] or [...,H,K], with at most kMaxVectors tokens
+  Tensor x;       // [...,K] or [...,H,K], with a few tokens
   Tensor weight;  // fp32 or bf16 [N,K] or [H,N,K], contiguous along K or N
   Tensor bias;    // [N], or absent, as it must be for a weight that is not contiguous along K
   Tensor out;     // fp32 or bf16 [...,N] or [...,H,N]
@@ -21,8 +21,8 @@ struct QuantizedLinearCall {
 };
 
 struct DequantizeCall {
-  Tensor out;  // [N,K]
-  Matrix weight;
+  Tensor out;     // [N,K]
+  Matrix weight;  // in any number
 };
 
 struct WriteCacheCall {
@@ -35,6 +35,16 @@ struct WriteCacheCall {
 struct HadamardCall {
   Tensor x, out;  // [n,D]
   double factor;
+};
+
+struct NormRopeCall {
+  Tensor x;             // fp32 or bf16 [B,T,D] or [B,T,H,D]
+  Tensor weight, bias;  // [n] for the first n columns, or absent
+  Tensor cos, sin;      // [B,T,*] or [1,T,*], or absent
+  Tensor out;           // as x, or else a cache [B,S,D] or [B,H,S,D]; its rows are contiguous
+  Tensor starts;        // [B], or absent. Token t of row b goes to starts[b] + offset + t, if there is such a place.
+  int64_t is_cache, offset, rope_start, rope_width, interleaved;
+  double eps;
 };
 
 // The rows along a tensor's last axis, counted over all its other axes.

@@ -13,7 +13,7 @@ inline Matrix matrix_of(const Tensor& weight) {
 }
 
 inline int64_t projection_scratch(const Matrix& matrix) {
-  return matrix.scales.data ? kMaxStreams * padded(matrix.columns) : 0;
+  return matrix.scales.data ? kScaleRows * padded(matrix.columns) : 0;
 }
 
 // Calls write(token, sums, count) with the outputs of up to kRowBlock rows from `first`, for any number of tokens.

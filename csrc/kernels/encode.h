@@ -78,7 +78,7 @@ inline void encode_row(Format format, bool ue8m0, const float* values, int64_t s
       for (int64_t i = 0; i < latent; i += 64) scales[i / 64] = encode_ue8m0(encode_e4m3(values + i, 64, true, data + i));
       scales[latent / 64] = 0;
       return narrow_row(values + latent, kRope, Dtype::bf16, data + latent);
-    case Format::plain: return;
+    default: return;  // gates.py keeps the other formats from here
   }
 }
 

@@ -9,9 +9,11 @@
 #include "kernels/weights.h"
 #include "kernels/linear.h"
 #include "kernels/encode.h"
+#include "kernels/norm_rope.h"
 
 namespace ic::IC_ISA {
 
-constexpr LayerKernels kLayerKernels = {project, combine, widen_rows, narrow_row, encode_row, hadamard_row};
+constexpr LayerKernels kLayerKernels = {project, combine, widen_rows, narrow_row, encode_row, hadamard_row,
+                                        normalize, rotate};
 
 }  // namespace ic::IC_ISA

@@ -15,6 +15,13 @@ IC_INLINE Halves narrow_f16(F value) {
   return __builtin_convertvector((U)code | ((U)value >> 16 & 0x8000), Halves);
 }
 
+// As it would be after a trip through fp32 or bf16.
+IC_INLINE F rounded(F value, Dtype dtype) {
+  if (dtype == Dtype::f32) return value;
+  const U nearest = ((U)value + 0x7fff + ((U)value >> 16 & 1)) & 0xffff0000;
+  return select(value == value, (F)nearest, value);
+}
+
 // Calls body(put), where put(row, column, value, count) stores the first `count` lanes, or all of them.
 template <class Body>
 IC_INLINE void with_writer(Dtype dtype, Body body) {

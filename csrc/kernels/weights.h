@@ -111,7 +111,7 @@ template <class W, class Scale, class Put>
 IC_INLINE void widen_row(const char* row, int64_t columns, Scale scale, Put put, char* out) {
   int64_t column = 0;
   for (; column + kStepColumns <= columns; column += kStepColumns, row += W::kStepBytes) {
-    __builtin_prefetch(row + 1024, 0, 0);
+    __builtin_prefetch(row + 1024);
     const TwoVectors values = W::read(row);
     put(out, column, values.first * W::kUnit * scale(column), kLanes);
     put(out, column + kLanes, values.second * W::kUnit * scale(column + kLanes), kLanes);

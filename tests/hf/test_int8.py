@@ -45,3 +45,20 @@ def test_a_cache_of_rotated_keys(family, kind):
     patch(model)
     with pytest.raises(ValueError, match="another mode"):
         model(ids[:, :1], cache=cache)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4", "minimax_m3_vl"])
+@torch.no_grad()
+def test_cached_keys_are_quantised_once_and_select_the_same(family):
+    model, ids = tiny.make_model(family), tiny.make_tokens()
+    calls = tiny.watch_indexers(model)
+    patch(model, "FSSS", int8=True)
+    model(ids, use_cache=False)
+    cache = model(ids[:, :37]).cache
+    model(ids[:, 37:38], cache=cache)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    model(ids[:, 38:].flip(0), cache=cache)
+    (_, uncached), (_, prompt), (_, step), (_, swapped) = calls
+    assert [a + b + c for a, b, c in zip(prompt, step, swapped[::-1], strict=True)] == uncached
+    streams = [getattr(layer, "compressed_states", {}) for layer in cache.layers]
+    assert [states["indexer"].dtype for states in streams if "indexer" in states] == [torch.uint8]

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache import ops
+from indexcache.attention import int8_keys
 from indexcache.attention.chunks import by_chunks
 from indexcache.attention.indexing import Indexing
 
@@ -74,7 +75,9 @@ class BlockIndexing(Indexing):
         pairs = torch.stack([q, -q], -2).flatten(1, 2)
         signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])
         ends = (self._query_slots[:, span] + 1).where(self.positions.valid[:, span], 0).repeat_interleave(self.heads, 1)
-        scores = ops.index_scores(pairs, keys, signs, ends=ends, int8=options.int8, backend=options.backend)
+        scores = ops.index_scores(
+            pairs, int8_keys.for_ops(keys), signs, ends=ends, int8=options.int8, backend=options.backend
+        )
         if self._is_valid is not None:
             scores.masked_fill_(~self._is_valid[:, None, : keys.shape[1]], -torch.inf)
         return scores.unflatten(1, q.shape[1:3])

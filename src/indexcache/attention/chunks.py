@@ -42,6 +42,11 @@ class Tokens:
         )
 
 
+def tokens_in(x: Tensor, span: slice) -> Tensor:
+    """`x[:, span]`. A decode step has one span, and is spared the op."""
+    return x if span.stop - span.start == x.shape[1] else x[:, span]
+
+
 def token_spans(batch: int, length: int, elements_per_token: int, first: int = 0) -> list[slice]:
     """Runs that cover the tokens from `first` to `length`."""
     step = max(16, CHUNK_ELEMENTS // max(1, batch * elements_per_token) // 16 * 16)

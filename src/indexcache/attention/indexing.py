@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache import ops
-from indexcache.attention.chunks import by_chunks, token_spans
+from indexcache.attention import int8_keys
+from indexcache.attention.chunks import by_chunks, token_spans, tokens_in
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
 
@@ -26,7 +27,7 @@ class Indexing:
 
     plan: LayerPlan
     positions: Positions
-    keys: Tensor  # [B,S,D] or [B,S,G,D], in the order of their positions
+    keys: Tensor  # [B,S,D] or [B,S,G,D], in the order of their positions; from a cache, perhaps int8_keys.py's
     queries: Callable[[slice], IndexerQuery]  # for a run of tokens; called only where there is a choice to make
     heads: int
     top_k: int  # counts keys
@@ -63,11 +64,11 @@ class Indexing:
         query, options = self.untracked_queries(span), self.plan.options
         return ops.select(
             query.q,
-            self.keys,
+            int8_keys.for_ops(self.keys),
             query.weights,
             self.top_k,
-            starts=self.starts[:, span],
-            ends=self.ends[:, span],
+            starts=tokens_in(self.starts, span),
+            ends=tokens_in(self.ends, span),
             int8=options.int8,
             backend=options.backend,
         )

@@ -27,14 +27,15 @@ class Absorbed(NamedTuple):
     def query(self, heads: Tensor, rope: Rope | None) -> Tensor:
         """The query [B,T,H,latent+rope] that meets the rows, from `heads` [B,T,H,nope+rope] before RoPE."""
         nope_dim = self.to_latent.shape[-1]
-        latent = per_head(heads[..., :nope_dim], self.to_latent, backend=self.backend)
-        return torch.cat([latent, rotate_latent(heads[..., nope_dim:], rope)], -1)
+        nope, unrotated = heads.split([nope_dim, heads.shape[-1] - nope_dim], -1)
+        latent = per_head(nope, self.to_latent, backend=self.backend)
+        return torch.cat([latent, rotate_latent(unrotated, rope, self.backend)], -1)
 
     def values(self, attended: Tensor) -> Tensor:
         """The heads' output [B,T,H,V], from their mix of latents [B,T,H,latent]."""
         return per_head(attended, self.to_values, backend=self.backend)
 
 
-def rotate_latent(x: Tensor, rope: Rope | None) -> Tensor:
+def rotate_latent(x: Tensor, rope: Rope | None, backend: str | None = "reference") -> Tensor:
     """RoPE on the rotary part [B,T,H,rope] of queries or rows."""
-    return rotate(x, rope, interleaved=True).to(x.dtype)
+    return rotate(x, rope, interleaved=True, backend=backend).to(x.dtype)

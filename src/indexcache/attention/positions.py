@@ -8,10 +8,13 @@ for the end. Negative entries in front stand for unused capacity. In a row of pa
 a new one starts.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 
 class _Arrangement(NamedTuple):
@@ -40,6 +43,19 @@ class Positions:
         self.starts = (edges[:, 1:] - 1).where(steps > 1, 0).cummax(1).values
         self.ends = edges[:, 1:].where(self.valid, 0)
         self._known_arrangement: _Arrangement | None = None
+        self._made: dict[Hashable, object] = {}
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """`make()`, which a decode step calls only for the first layer that asks. A prompt keeps nothing."""
+        if self.length > 1 or torch.compiler.is_compiling():
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(_T, self._made[key])
+
+    def seen(self) -> Tensor:
+        """[B,T]: how many tokens each query sees."""
+        return self.once("seen", lambda: self.ends - self.starts)
 
     def to_slots(self, positions: Tensor) -> Tensor:
         """The slots of int32 `positions` [B,T,...], written over them. -1 stays -1."""
@@ -76,7 +92,8 @@ class Positions:
         slots = self._search(every).clamp_max(rows.shape[1] - 1)
         return rows[torch.arange(len(rows), device=rows.device)[:, None], slots]
 
-    # The first call of one of these waits for the device, so only layers that select among their own keys ask.
+    # The first call of one of these waits for the device, so on an accelerator only layers that select among their
+    # own keys ask.
 
     def is_packed(self) -> bool:
         return self._arrangement().is_packed

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from indexcache.backends.row_steps import RowSteps
+from indexcache.ops import rows
+
 
 class Rope(NamedTuple):
     """Each token's cosines and sines, [B,T,R] or [1,T,R], for rotating R columns."""
@@ -19,28 +22,35 @@ class Rope(NamedTuple):
         return Rope(self.cos, -self.sin)
 
 
-def rotate(x: Tensor, rope: Rope | None, *, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, rope: Rope | None, *, interleaved: bool, backend: str | None = "reference") -> Tensor:
     """Rotates all columns of `x` [B,T,H,D], whose pairs are neighbours if `interleaved`, or else half a row apart.
 
     The result has its pairs half a row apart either way. Queries and keys are reordered alike, so that cancels.
     """
-    if rope is None or not x.shape[-1]:
-        return x
-    half = x.shape[-1] // 2
-    cos, sin = rope.cos[..., None, :half], rope.sin[..., None, :half]
-    # Copying each half once lets the six passes below run vectorised.
-    first, second = (x[..., 0::2].contiguous(), x[..., 1::2].contiguous()) if interleaved else x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return rotate_part(x, rope, x.shape[-1], interleaved=interleaved, backend=backend)
 
 
-def rotate_part(x: Tensor, rope: Rope | None, width: int, *, interleaved: bool, last: bool = False) -> Tensor:
+def rotate_part(
+    x: Tensor,
+    rope: Rope | None,
+    width: int,
+    *,
+    interleaved: bool,
+    last: bool = False,
+    backend: str | None = "reference",
+) -> Tensor:
     """As `rotate`, for only the first or the `last` `width` columns."""
-    if rope is None or width == x.shape[-1]:
-        return rotate(x, rope, interleaved=interleaved)
-    if last:
-        nope, rotated = x.split([x.shape[-1] - width, width], -1)
-        return torch.cat([nope, rotate(rotated, rope, interleaved=interleaved)], -1)
-    return torch.cat([rotate(x[..., :width], rope, interleaved=interleaved), x[..., width:]], -1)
+    if rope is None or not width:
+        return x
+    steps = with_rope(RowSteps(), rope, x.shape[-1] - width if last else 0, width, interleaved=interleaved)
+    return rows.norm_rope(x, steps, backend=backend)
+
+
+def with_rope(norm: RowSteps, rope: Rope | None, start: int, width: int, *, interleaved: bool) -> RowSteps:
+    """`norm`, and then RoPE on `width` columns from `start`."""
+    if rope is None:
+        return norm
+    return RowSteps(norm.weight, norm.bias, norm.eps, rope.cos, rope.sin, start, width, interleaved)
 
 
 def rotate_first(x: Tensor, rope: Rope | None) -> Tensor:

@@ -1,11 +1,13 @@
 """The C++ kernels for the rest of a model's layer: packs each op's arguments as csrc/layer_ops.h declares them."""
 
 import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from indexcache.backends import cpu, native
+from indexcache.backends.row_steps import RowSteps
 from indexcache.cache.keys import Keys
 from indexcache.cache.weights import QuantizedWeight
 
@@ -22,12 +24,32 @@ NUMBERS = {
 }
 
 _MATRIX = struct.Struct("=Q4q" + "Q5qd")  # ic::Matrix, which ends in its ic::Scales
+_ROWS = struct.Struct("=5qd")  # the end of ic::NormRopeCall
 _MIN_BLOCK = 16  # kMaxLanes
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+class Packed(NamedTuple):
+    """A kernel's call, which may be made any number of times. It keeps alive the tensors whose addresses it holds."""
+
+    name: str
+    arguments: bytes
+    tensors: tuple[Tensor | None, ...]
+
+    def __call__(self) -> None:
+        native.call(self.name, self.arguments)
+
+
+def pack_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Packed:
     """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]. ops/linear.py says what it takes."""
-    native.call("linear", native.describe(x, weight, bias, out))
+    return Packed("linear", native.describe(x, weight, bias, out), (x, weight, bias, out))
+
+
+def pack_norm_rope(x: Tensor, steps: RowSteps, out: Tensor) -> Packed:
+    return _pack_rows(x, steps, out, starts=None, is_cache=False, offset=0)
+
+
+def pack_append_rows(cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor | None, offset: int) -> Packed:
+    return _pack_rows(x, steps, cache, starts, is_cache=True, offset=offset)
 
 
 def reads_in_place(weight: QuantizedWeight) -> bool:
@@ -56,6 +78,12 @@ def write_cache(pages: Tensor, slots: Tensor, rows: Tensor, format: str | None, 
 def hadamard(x: Tensor, out: Tensor) -> None:
     """`x` is [N,D]."""
     native.call("hadamard", native.describe(x, out) + struct.pack("=d", x.shape[1] ** -0.5))
+
+
+def _pack_rows(x: Tensor, steps: RowSteps, out: Tensor, starts: Tensor | None, is_cache: bool, offset: int) -> Packed:
+    tensors = x, steps.weight, steps.bias, steps.cos, steps.sin, out, starts
+    numbers = _ROWS.pack(is_cache, offset, steps.rope_start, steps.rope_width, steps.interleaved, steps.eps)
+    return Packed("norm_rope", native.describe(*tensors) + numbers, tensors)
 
 
 def _describe_matrix(weight: QuantizedWeight) -> bytes:

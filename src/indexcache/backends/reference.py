@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.row_steps import RowSteps
 from indexcache.backends.tiles import (
     KEY_TILE,
     attention_elements,
@@ -96,6 +97,15 @@ def hadamard(x: Tensor) -> Tensor:
         a, b = wide.unflatten(-1, (head_dim // (2 * half), 2, half)).unbind(-2)
         wide, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
     return (wide * head_dim**-0.5).to(x.dtype)
+
+
+def append_rows(cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor | None, offset: int) -> None:
+    """Token t of row b of `x` [B,T,D] or [B,T,H,D] goes to place `starts[b] + offset + t` of `cache`, if it has one."""
+    places = cache.transpose(1, 2) if cache.dim() == 4 else cache
+    for row, tokens in enumerate(steps.apply(x)):
+        first = offset + (0 if starts is None else int(starts[row]))
+        for place in range(max(first, 0), min(first + len(tokens), places.shape[1])):
+            places[row, place] = tokens[place - first]
 
 
 def attention_weights(

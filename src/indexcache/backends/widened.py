@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache.backends import cpu
-from indexcache.backends.tiles import own_precision
+from indexcache.backends.tiles import own_precision, spans
 
 TILE_ELEMENTS = 1 << 21  # 8 MiB of fp32, which stays in the last cache between being written and read
 
@@ -19,6 +19,18 @@ def operand(x: Tensor) -> torch.dtype:
     """The type in which to multiply `x`. A CPU without instructions for a narrow one is several times slower in it."""
     is_slow = x.is_cpu and (x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not cpu.has_bf16_dot()))
     return torch.float32 if is_slow else x.dtype
+
+
+def row_tiles(weight: Tensor) -> list[tuple[slice, Tensor]]:
+    return [(rows, weight[rows]) for rows in spans(len(weight), max(1, TILE_ELEMENTS // weight.shape[1]))]
+
+
+def bmm(x: Tensor, matrices: Tensor) -> Tensor:
+    """`torch.bmm`, in fp32 for a few of the matrices at a time."""
+    out = x.new_empty(*x.shape[:2], matrices.shape[2])
+    for some in spans(len(x), max(1, TILE_ELEMENTS // max(x[0].numel(), matrices[0].numel()))):
+        out[some] = torch.bmm(x[some].float(), matrices[some].float())
+    return out
 
 
 @own_precision

@@ -43,7 +43,7 @@ def _bandwidth(setting: Setting) -> list[Result]:
     contenders: dict[str, Callable[[Any], Any]] = {"torch.sum": lambda _: matrix.sum()}
     if instruction_sets(setting):
         out = matrix.new_empty(len(matrix))
-        contenders["matrix times vector"] = lambda _: cpu_layer.linear(matrix[0], matrix, None, out)
+        contenders["matrix times vector"] = lambda _: cpu_layer.pack_linear(matrix[0], matrix, None, out)()
     seconds = setting.race(contenders, [None])
     return [Result("reading memory", f"{matrix.nbytes >> 20} MiB", seconds, moved_bytes=matrix.nbytes)]
 

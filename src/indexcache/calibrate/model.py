@@ -15,7 +15,7 @@ from indexcache.checkpoint.modules import is_streamed
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
-from indexcache.hf.linear import in_dtype_of
+from indexcache.hf.modules import in_dtype_of
 from indexcache.hf.options import LOCAL_KEY, SINK_KEY, checked_options, with_top_k
 from indexcache.hf.patch import config_pattern
 from indexcache.pattern import Pattern

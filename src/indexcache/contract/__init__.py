@@ -3,7 +3,18 @@
 A case takes a `Target`, and raises `AssertionError` if the back end breaks a rule of docs/ops.md.
 """
 
-from indexcache.contract import attention, backward, caches, certified, grouped, linear, scores, selection, writing
+from indexcache.contract import (
+    attention,
+    backward,
+    caches,
+    certified,
+    grouped,
+    linear,
+    scores,
+    selection,
+    teacher,
+    writing,
+)
 from indexcache.contract.target import CASES, Target
 
 __all__ = [
@@ -17,5 +28,6 @@ __all__ = [
     "linear",
     "scores",
     "selection",
+    "teacher",
     "writing",
 ]

@@ -1,5 +1,9 @@
-"""Cases for filling a cache. These ops take no `backend`: the device's kernel serves, and must give torch's bits."""
+"""Cases for filling a cache, and for the steps that go before it.
 
+`write_cache` and `hadamard` take no `backend`: the device's kernel serves, and must give torch's bits.
+"""
+
+import itertools
 import math
 import random
 
@@ -7,9 +11,11 @@ import torch
 from torch import Tensor
 
 from indexcache.backends import reference
+from indexcache.backends.row_steps import RowSteps
 from indexcache.cache import keys
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, scrambled, threads
+from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled, threads
 from indexcache.ops import hadamard, write_cache
+from indexcache.ops.rows import append_rows
 
 _TOKEN_BYTES = {"fp8": {1: 5, 37: 41, 128: 132}, "int8": {3: 7, 128: 132}, "mxfp4": {32: 17, 96: 51}}
 _TOKEN_BYTES |= {"fp8_ds_mla": {576: 656}, "fp8_v4": {512: 584}}
@@ -49,6 +55,39 @@ def hadamard_has_the_bits_of_the_specification(run: Target) -> None:
     for rng in run.trials(16):
         x = _hard_rows(rng, 6, 2 ** rng.randrange(10)).unflatten(0, (2, 3)).to(rng.choice(FLOATS))
         expect(hadamard(run.place(scrambled(x, rng))).cpu(), reference.hadamard(x))
+
+
+@case
+def norms_and_rope_round_as_separate_ops_do(run: Target) -> None:
+    if run.backend not in ("cpu", "reference"):
+        return  # the others leave these steps to torch
+    for rng in run.trials(32):
+        batch, length, heads, size = rng.choice([1, 3]), rng.choice([1, 5]), rng.choice([(), (2,)]), rng.choice([6, 90])
+        x = (3 * torch.randn(batch, length, *heads, size) + 1).to(rng.choice(FLOATS[:2]))
+        steps = _random_steps(rng, x)
+        found = run(lambda x, backend: torch.ops.indexcache.norm_rope(x, backend, *steps), scrambled(x, rng))  # noqa: B023
+        wanted = steps.apply(x)
+        if steps.weight is None:
+            expect_same(found, wanted)
+        else:  # a sum in another order may tip a rounding
+            expect_within(found, wanted, 8 * torch.finfo(x.dtype).eps * wanted.abs().amax(-1, keepdim=True).double())
+
+        cache = torch.full((batch, *heads, 7, size), 9, dtype=x.dtype)
+        starts, offset, filled = torch.randint(-3, 8, (batch,)), rng.randrange(2), cache.clone()
+        append_rows(cache, x, steps, starts=starts, offset=offset, backend=run.backend)
+        for row, token in itertools.product(range(batch), range(length)):
+            if 0 <= (place := int(starts[row]) + offset + token) < 7:
+                filled[row, ..., place, :] = found[row, token]
+        expect_same(cache, filled)
+
+
+def _random_steps(rng: random.Random, x: Tensor) -> RowSteps:
+    size, normed = x.shape[-1], rng.choice([0, 4, x.shape[-1] - 2, x.shape[-1]])
+    weight, bias = (scrambled(torch.randn(normed).to(x.dtype), rng) if normed else None for _ in range(2))
+    width = 2 * rng.randrange(size // 2 + 1)
+    cos, sin = torch.randn(2, rng.choice([1, len(x)]), x.shape[1], width).to(x.dtype)
+    start, interleaved = rng.choice([0, size - width]), rng.random() < 0.5
+    return RowSteps(weight, rng.choice([None, bias]), 0.01, cos, scrambled(sin, rng), start, width, interleaved)
 
 
 def _hard_rows(rng: random.Random, count: int, size: int) -> Tensor:

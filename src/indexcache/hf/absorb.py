@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from indexcache.attention.chunks import token_spans
 from indexcache.hf import module_state
-from indexcache.hf.linear import has_stock_forward
+from indexcache.hf.stock import has_stock_forward
 
 _MAX_ERROR = 0.06  # admits layers that round their input to FP8
 _CHECKED_TOKENS = 16

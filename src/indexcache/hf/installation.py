@@ -15,8 +15,8 @@ from indexcache.attention.plan import LayerPlan, Options
 from indexcache.attention.sharing import ForwardPass
 from indexcache.hf.layers.base import PASS, refuse_output_attentions
 from indexcache.hf.layout import Layout, find_layout
-from indexcache.hf.linear import replace_linears
 from indexcache.hf.masks import MaskInputs
+from indexcache.hf.modules import replace_modules
 from indexcache.hf.options import LOCAL_KEY, SINK_KEY
 from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.pattern import Pattern, placed
@@ -77,10 +77,15 @@ class Installation:
 
         roots: list[Any] = layout.standalone if layout.decoder is None else [layout.decoder.layers]
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        for root in roots if head is None else [*roots, head]:
-            replace_linears(root, options.backend, self._overrides)
+        finals = [getattr(layout.decoder, name, None) for name in layout.family.final_modules]
+        for root in [*roots, *(x for x in (*finals, head) if isinstance(x, nn.Module))]:
+            replace_modules(root, options.backend, self._overrides)
         if layout.decoder is None:
             return
+        for layer in layout.decoder.layers:
+            plan = plans.get(getattr(layer, "self_attn", None))
+            if plan and "forward" not in vars(layer) and (forward := layout.adapter.layer_forward(layer, plan)):
+                self._overrides.attribute(layer, "forward", forward)
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
         for module in model.modules():
             if hasattr(type(module), "prepare_inputs_for_generation") and layout.adapter.makes_masks_for(module):
@@ -140,6 +145,8 @@ class Installation:
 
         factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
         current = ForwardPass(None if factory is None else factory(kwargs), keep_all=torch.is_grad_enabled())
+        if tokens.shape[1] == 1 and tokens.is_cpu and not torch.compiler.is_compiling():
+            _find_positions(current, kwargs["attention_mask"])
         output = stock(**kwargs, **{PASS: current})
         current.hook.finish()
         return output
@@ -203,6 +210,13 @@ def installation_of(model: nn.Module) -> Installation:
     if installation is None or installation.layout.decoder is None:
         raise ValueError("model is not patched; call indexcache.patch(model) first")
     return installation
+
+
+def _find_positions(current: ForwardPass, masks: object) -> None:
+    """Ahead of a decode step's layers. Those are spared a search for each slot if no row is padded."""
+    counts = masks.get("indexed_attention") if isinstance(masks, dict) else None
+    if isinstance(counts, Tensor):
+        current.positions(counts, 1).is_unpadded()
 
 
 def _holds(module: Any, layout: Layout) -> bool:

@@ -20,14 +20,26 @@ from indexcache.protocols import Cache
 _HUGE_BYTES, _LINE_BYTES = 4 << 20, 64
 
 _BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
-_PAIRS = WeakIdKeyDictionary()  # the same for keys whose values have a buffer of their own
+_ROOMS = WeakIdKeyDictionary()  # the same for a layer's keys and values together, by the keys
 
 
 @dataclass
-class _Pair:
+class Room:
+    """The buffers [B,G,capacity,*] whose first rows are a cache layer's keys and values."""
+
     keys: Tensor
     values: Tensor
-    values_view: Tensor | None = None  # the one that the cache was given with those keys
+    rows: Tensor | None = None  # [B,capacity,*]: both side by side, for a latent layer
+    values_view: Tensor | None = None  # the newest that a cache was given
+    decode_step: object = None  # prepared for these buffers, and so dropped with them
+
+    def publish(self, stored: Any, length: int) -> tuple[Tensor, Tensor]:
+        """Makes the first `length` rows the cache layer's keys and values."""
+        _ROOMS.pop(stored.keys, None)
+        stored.keys = self.keys.narrow(2, 0, length)
+        stored.values = self.values_view = self.values.narrow(2, 0, length)
+        _ROOMS[stored.keys] = self
+        return stored.keys, stored.values
 
 
 def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -36,18 +48,9 @@ def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[
     if stored is not None and not stored.is_sliding and not stored.get_seq_length():
         stored.lazy_initialization(keys, values)
         stored.keys, stored.values = keys[:, :, :0], values[:, :, :0]
-    elif not _can_append(stored, keys):
+    elif not can_append(stored, keys, groups=keys.shape[1]):
         return cache.update(keys, values, layer, kwargs=kwargs)
-    past, added = stored.keys.shape[2], keys.shape[2]
-    buffers = _PAIRS.pop(stored.keys, None)
-    if buffers is None or buffers.values_view is not stored.values or not _has_room(buffers.keys, past + added):
-        buffers = _Pair(_grown(stored.keys, past + added), _grown(stored.values, past + added))
-    buffers.keys.narrow(2, past, added).copy_(keys)
-    buffers.values.narrow(2, past, added).copy_(values)
-    stored.keys = buffers.keys.narrow(2, 0, past + added)
-    stored.values = buffers.values_view = buffers.values.narrow(2, 0, past + added)
-    _PAIRS[stored.keys] = buffers
-    return stored.keys, stored.values
+    return _append(stored, keys, values, side_by_side=False)
 
 
 def append_latent(
@@ -55,44 +58,66 @@ def append_latent(
 ) -> tuple[Tensor, Tensor]:
     """`cache.update` for the two parts [B,1,T,*] of the new tokens' rows, which end up side by side."""
     stored = growable_layer(cache, layer)
-    if not _can_append(stored, latent):
+    if not can_append(stored, latent, groups=1):
         return cache.update(latent, rope, layer, kwargs=kwargs)
-    past, width = stored.keys.shape[2:]
-    length = past + latent.shape[2]
-    buffer = _take_buffer(stored.keys, length)
-    if buffer is None or stored.values.data_ptr() != buffer[..., width:].data_ptr():
-        buffer = _new_buffer(latent, length, width + rope.shape[-1])
-        buffer[..., :past, :width] = stored.keys
-        buffer[..., :past, width:] = stored.values
-    buffer[..., past:length, :width] = latent
-    buffer[..., past:length, width:] = rope
-    stored.keys, stored.values = buffer[..., :length, :width], buffer[..., :length, width:]
-    _BUFFERS[stored.keys] = buffer
-    return stored.keys, stored.values
+    return _append(stored, latent, rope, side_by_side=True)
+
+
+def can_append(stored: Any, new: Tensor, groups: int) -> bool:
+    """Whether a `growable_layer` holds tokens like `new` [B,...]."""
+    if stored is None or stored.is_sliding or not stored.get_seq_length():
+        return False
+    keys = stored.keys
+    return (keys.dtype, keys.device, keys.shape[:2]) == (new.dtype, new.device, (new.shape[0], groups))
+
+
+def spare_room(stored: Any, added: int) -> Room | None:
+    """The buffers that a `growable_layer` already lies in, if it may grow by so many tokens there."""
+    room = None if stored.keys is None else _ROOMS.get(stored.keys)
+    is_newest = room is not None and room.values_view is stored.values
+    return room if is_newest and _has_room(room.keys, stored.keys.shape[2] + added) else None
+
+
+def room_for(stored: Any, added: int, *, side_by_side: bool = False) -> Room:
+    """Buffers that start with the layer's keys and values, and have room for more. Write those, and `publish`."""
+    keys, values = stored.keys, stored.values
+    past = keys.shape[2]
+    if (room := spare_room(stored, added)) and (room.rows is not None) == side_by_side:
+        return room
+    if not side_by_side:
+        return Room(_grown(keys, past + added), _grown(values, past + added))
+    width = keys.shape[3]
+    buffer = _new_buffer(keys, past + added, width + values.shape[3])
+    buffer[..., :past, :width], buffer[..., :past, width:] = keys, values
+    return Room(buffer[..., :width], buffer[..., width:], rows=buffer[:, 0])
 
 
 def joined_rows(latent: Tensor) -> Tensor | None:
-    """The rows [B,S,D] whose first part `append_latent` has just returned, if both parts lie side by side."""
-    buffer = None if torch.compiler.is_compiling() else _BUFFERS.get(latent)
-    return None if buffer is None else buffer[:, 0, : latent.shape[2]]
+    """The rows [B,S,D] whose first part is a cache's `latent`, if both parts lie side by side."""
+    room = None if torch.compiler.is_compiling() else _ROOMS.get(latent)
+    return None if room is None or room.rows is None else room.rows.narrow(1, 0, latent.shape[2])
 
 
-def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_key: int = 1) -> None:
-    """Lengthens a stream of compressed states with zeros, as `cache.update_compressed_states` is about to."""
+def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_key: int = 1) -> Tensor | None:
+    """Lengthens a stream of compressed states with zeros, as `cache.update_compressed_states` is about to.
+
+    Returns the states, if they are ours to write to.
+    """
     stored = growable_layer(cache, layer)
     states = None if stored is None else stored.compressed_states.get(stream)
     if states is None:
-        return
+        return None
     past = states.shape[1]
     length = max(past, (counts.shape[-1] + tokens_per_key - 2) // tokens_per_key)
     if length == past and not states.is_inference():  # a tensor from inference mode cannot be written outside it
-        return
+        return states
     buffer = _take_buffer(states, length)
     if buffer is None:
         buffer = _grown(states, length)
-    buffer[:, past:length] = 0
+    buffer.narrow(1, past, length - past).zero_()
     states = stored.compressed_states[stream] = buffer[:, :length]
     _BUFFERS[states] = buffer
+    return states
 
 
 def mirror_length(cache: Cache, layer: int, rows: Tensor) -> None:
@@ -126,10 +151,12 @@ def _dynamic_classes() -> tuple[object, tuple[type, ...]]:
     return stock.DynamicCache, layers
 
 
-def _can_append(stored: Any, new: Tensor) -> bool:
-    if stored is None or stored.is_sliding or not stored.get_seq_length():
-        return False
-    return (stored.keys.dtype, stored.keys.device, stored.keys.shape[:2]) == (new.dtype, new.device, new.shape[:2])
+def _append(stored: Any, keys: Tensor, values: Tensor, *, side_by_side: bool) -> tuple[Tensor, Tensor]:
+    past, added = stored.keys.shape[2], keys.shape[2]
+    room = room_for(stored, added, side_by_side=side_by_side)
+    room.keys.narrow(2, past, added).copy_(keys)
+    room.values.narrow(2, past, added).copy_(values)
+    return room.publish(stored, past + added)
 
 
 def _take_buffer(stored: Tensor, length: int) -> Tensor | None:

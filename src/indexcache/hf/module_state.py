@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from indexcache.hf.linear import has_stock_forward
+from indexcache.hf.stock import has_stock_forward
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _FORWARDS = ("forward", "_old_forward")

@@ -10,12 +10,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from indexcache import backends
+from indexcache.backends.gates import Work
 from indexcache.ops import arguments
 
 # Library.define and impl cost a quarter of custom_op's time for each call.
 LIBRARY = torch.library.Library("indexcache", "DEF")
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
 PAGING = "Tensor? block_table, Tensor? requests, str? format"
 
 
@@ -65,6 +68,13 @@ def is_inference(*tensors: Tensor | None) -> bool:
         if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested or (needs_graph and x.requires_grad):
             return False
     return not arguments.in_forward_mode()
+
+
+def kernels_may_serve(backend: str | None, work: Work, *tensors: Tensor | None) -> bool:
+    """Whether a C++ kernel may stand in for torch's ops, should it take the tensors' shapes."""
+    if backend not in (None, "cpu") or not is_inference(*tensors) or torch.is_autocast_enabled("cpu"):
+        return False
+    return backends.refusal("cpu", _CPU, work) is None
 
 
 def _is_watched() -> bool:

@@ -1,43 +1,49 @@
-"""Linear layers for a few tokens on the CPU.
+"""Linear layers on the CPU, where torch's are slow. Whatever our kernels do not serve is left to torch.
 
 Once attention is sparse, a decode step is mostly reading weights, and torch's product of a matrix with a few
-vectors reaches a third to a half of the memory's bandwidth. Whatever our kernel does not serve is left to torch.
+vectors reaches a third to a half of the memory's bandwidth. For a prompt, its bf16 product runs at a fifth of fp32's
+rate on a CPU without bf16 instructions.
 """
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from indexcache import backends
-from indexcache.backends import cpu, cpu_layer, reference
+from indexcache.backends import cpu, cpu_layer, reference, widened
 from indexcache.backends.gates import Work
-from indexcache.ops import arguments, quantized
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
+from indexcache.ops import arguments, quantized, rows
+from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, kernels_may_serve
 
 __all__ = ["MIN_WEIGHTS", "linear", "per_head"]
 
-MIN_WEIGHTS = 1 << 18  # 576 x 576 is just above it; for a smaller matrix, the call costs more than it saves
+MIN_WEIGHTS = 1 << 15  # for a smaller matrix, the call costs more than it saves
+MAX_TOKENS = 4  # kMaxVectors in csrc/layer_kernels.h
 
-_MAX_TOKENS = 4  # kMaxVectors in csrc/kernels.h
 _DTYPES = (torch.float32, torch.bfloat16)
-_PLAIN_TYPES = (Tensor, nn.Parameter)
-_CPU, _WORK = torch.device("cpu"), Work(("linear",))
+_WORK = Work(("linear",))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:
     """As `torch.nn.functional.linear`: [...,out] from `x` [...,in], `weight` [out,in] and `bias` [out].
 
     The kernel takes up to four tokens in fp32 or bf16, with gradients off and at least `MIN_WEIGHTS` weights.
+    For more tokens in bf16 on a CPU without its instructions, the weight is widened to fp32 a tile at a time.
 
     >>> import torch
     >>> from indexcache.ops.linear import linear
     >>> linear(torch.ones(1, 3), torch.ones(2, 3))
     tensor([[3., 3.]])
     """
-    if _is_served(x, weight, bias, backend, weight_axes=2):
-        return _run(x, weight, bias)
+    if _may_serve(x, weight, bias, backend, weight_axes=2):
+        if _misfit(x, weight, bias) is None:
+            return _run(x, weight, bias)
+        if _is_slow_in_torch(x, weight, bias) and x.shape[-1:] == weight.shape[1:]:
+            out = _new_output(x, weight)
+            widened.linear(x, widened.row_tiles(weight), lambda tile, wide: wide.copy_(tile), bias, out)
+            return out
     return functional.linear(x, weight, bias)
 
 
@@ -49,16 +55,27 @@ def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tens
     >>> per_head(torch.ones(1, 1, 4, 3), torch.ones(4, 2, 3)).shape
     torch.Size([1, 1, 4, 2])
     """
-    if _is_served(x, matrices, None, backend, weight_axes=3):
+    may_serve = _may_serve(x, matrices, None, backend, weight_axes=3)
+    if may_serve and _misfit(x, matrices, None) is None:
         return _run(x, matrices, None)
     by_head = x.flatten(0, 1).transpose(0, 1)
-    return torch.bmm(by_head, matrices.mT).transpose(0, 1).unflatten(0, x.shape[:2])
+    is_slow = may_serve and _is_slow_in_torch(x, matrices, None)
+    products = widened.bmm(by_head, matrices.mT) if is_slow else torch.bmm(by_head, matrices.mT)
+    return products.transpose(0, 1).unflatten(0, x.shape[:2])
+
+
+def is_served(x: Tensor, weight: Tensor, backend: str | None) -> bool:
+    """Whether `linear` does better than torch for tokens like `x`, and matrices like `weight` [...,out,in]."""
+    if not _may_serve(x, weight, None, backend, weight.dim()) or x.dtype not in _DTYPES or x.dtype != weight.dtype:
+        return False
+    return x.is_cpu and (x.numel() <= MAX_TOKENS * x.shape[-1] or _is_slow_in_torch(x, weight, None))
 
 
 def register() -> None:
     define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
     LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
     quantized.register()
+    rows.register()
 
 
 class Linear(NamedTuple):
@@ -79,18 +96,21 @@ class Linear(NamedTuple):
         out = self.allocate()
         x, weight, bias, backend = self
         if backends.choose(backend, x.device, _WORK) is cpu:
-            cpu_layer.linear(x, weight, bias, out)
+            self.pack(out)()
         else:
             reference.linear(x, weight, bias, out)
         return out
 
+    def pack(self, out: Tensor) -> cpu_layer.Packed:
+        return cpu_layer.pack_linear(self.x, self.weight, self.bias, out)
+
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For inputs that `_is_served` has checked."""
+    """For inputs that have been checked."""
     if not can_skip_dispatcher(x, weight, bias):
         return torch.ops.indexcache.linear.default(x, weight, bias, "cpu")
     out = _new_output(x, weight)
-    cpu_layer.linear(x, weight, bias, out)
+    cpu_layer.pack_linear(x, weight, bias, out)()
     return out
 
 
@@ -99,22 +119,16 @@ def _new_output(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*tokens, weight.shape[-2])
 
 
-def _is_served(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None, weight_axes: int) -> bool:
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or backend not in (None, "cpu"):
+def _may_serve(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None, weight_axes: int) -> bool:
+    if torch.is_grad_enabled() or not kernels_may_serve(backend, _WORK, x, weight, bias):
         return False
-    if torch.is_autocast_enabled("cpu") or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        return False
-    if arguments.in_forward_mode():
-        return False
-    for tensor in (x, weight) if bias is None else (x, weight, bias):
-        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-            return False
-    return (
-        weight.dim() == weight_axes
-        and weight.numel() >= MIN_WEIGHTS
-        and _misfit(x, weight, bias) is None
-        and backends.refusal("cpu", _CPU, _WORK) is None
-    )
+    return weight.dim() == weight_axes and weight.numel() >= MIN_WEIGHTS
+
+
+def _is_slow_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    has_bias_of_its_kind = bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:1])
+    is_bf16 = x.dtype == weight.dtype == torch.bfloat16 and has_bias_of_its_kind
+    return is_bf16 and weight.is_cpu and widened.operand(x) != x.dtype
 
 
 def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -129,7 +143,7 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if x_shape[-1] != shape[-1] or (len(shape) == 3 and x_shape[-2] != shape[0]):
         return "x must be [...,in] or [...,H,in] to match weight"
     token_elements = weight.numel() // shape[-2]
-    if not 0 < x.numel() <= _MAX_TOKENS * token_elements:
+    if not 0 < x.numel() <= MAX_TOKENS * token_elements:
         return "x must hold one to four tokens"
     if bias is not None and (bias.dtype != dtype or not bias.is_cpu or bias.shape != shape[-2:-1]):
         return "bias must be [out], with the dtype and device of x"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.sharing import ForwardPass
@@ -30,6 +30,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         """The modules of a layer to patch, with the forward that each gets."""
+
+    def layer_forward(self, layer: nn.Module, plan: LayerPlan) -> Callable[..., Any] | None:
+        """A forward for the whole decoder layer, if it can run a decode step faster than its modules do."""
+        return None
 
     def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:  # noqa: B027
         """Raises if the decoder is asked for something that this kind of layer cannot do."""

@@ -188,4 +188,4 @@ def _all_compressed(
     rope = Rope(*module.rotary_emb(rows, position_ids=position_ids, layer_type="compress"))
     rows = spread_outliers(rotate_last_pairs(rows[:, :, None], rope)[:, :, 0], int8)
     pooling = {"tokens_per_key": module.compress_rate, "stream": stream, "tail": tail, "groups": groups}
-    return index_cache.append(cache, module.layer_idx, rows, counts, hidden.shape[1], **pooling)
+    return index_cache.append(cache, module.layer_idx, rows, counts, hidden.shape[1], int8=int8, **pooling)

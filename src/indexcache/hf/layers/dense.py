@@ -5,19 +5,18 @@
 Sliding layers, and their masks, stay as they are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from indexcache.attention import own_keys
-from indexcache.attention.indexing import IndexerQuery
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
-from indexcache.attention.sharing import ForwardPass
 from indexcache.hf import key_sums
+from indexcache.hf.layers import dense_step
 from indexcache.hf.layers.base import Forward, layer_indices, start_attention
+from indexcache.hf.layers.dense_selection import OwnKeys, select
 from indexcache.hf.layers.grouped import GroupedAdapter
 from indexcache.hf.masks import MaskInputs
 from indexcache.protocols import AttentionModule, Cache, Config, GroupedModule
@@ -28,6 +27,9 @@ _BIDIRECTIONAL = "this model attends in both directions, and sparse attention is
 class DenseAdapter(GroupedAdapter):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         return [(attention, self.attend)] if self.family.uses_indexer(attention) else []
+
+    def layer_forward(self, layer: nn.Module, plan: LayerPlan) -> Callable[..., Any] | None:
+        return dense_step.forward_for(layer, plan, self.family) if plan.source is not None else None
 
     def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
@@ -88,47 +90,13 @@ class DenseAdapter(GroupedAdapter):
 
         def run_indexer() -> Tensor:
             assert tokens.query is not None
-            positions = current.positions(attention_mask, hidden_states.shape[1])
-            past_sum = key_sums.before_queries(keys.detach(), positions, known_sum)
-            mean_keys, total = own_keys.running_means(new_keys.detach(), past_sum, positions)
-            if cache is not None:
-                key_sums.keep(cached_keys, positions, total)
-            return _select(plan, current, positions, tokens.query, keys, mean_keys, attention.scaling)
+            own = OwnKeys(
+                tokens.query, new_keys, cached_keys, known_sum, attention.scaling, is_cached=cache is not None
+            )
+            return select(plan, current, attention_mask, own)
 
         indices = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
         return self.output(attention, plan, current.hook, tokens, keys=keys, values=values, indices=indices), None
-
-
-def _select(
-    plan: LayerPlan,
-    current: ForwardPass,
-    positions: Positions,
-    q: Tensor,
-    keys: Tensor,
-    mean_keys: Tensor,
-    scale: float,
-) -> Tensor:
-    options, top_k, seen = plan.options, plan.options.top_k, positions.ends - positions.starts
-    assert top_k is not None
-
-    def queries(span: slice) -> IndexerQuery:
-        bias = own_keys.threshold_bias(q[:, span], mean_keys[:, span], seen[:, span], top_k, scale)
-        return IndexerQuery(q[:, span], torch.ones_like(bias), bias)
-
-    # Padding at the ends only shifts a row's keys. They are copied only where it lies between them.
-    is_shifted = positions.is_contiguous() and not positions.is_unpadded()
-    indexing = own_keys.OwnKeysIndexing(
-        plan=plan,
-        positions=positions,
-        keys=keys if is_shifted else positions.in_order(keys),
-        first_slots=positions.first_slots() if is_shifted else None,
-        queries=queries,
-        heads=q.shape[2],
-        top_k=top_k,
-        sink_tokens=options.sink_tokens,
-        local_tokens=options.local_tokens,
-    )
-    return indexing.slots(current.hook.select(indexing))
 
 
 def _packed_by_position(inputs: MaskInputs) -> MaskInputs:

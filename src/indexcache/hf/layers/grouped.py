@@ -7,7 +7,7 @@ from torch import Tensor
 
 from indexcache.attention import layer
 from indexcache.attention.call import KeyValues
-from indexcache.attention.chunks import Tokens, by_chunks
+from indexcache.attention.chunks import Tokens, by_chunks, tokens_in
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import rotate_first
@@ -81,7 +81,7 @@ class GroupedAdapter(Adapter):
             tokens,
             KeyValues(keys, attention.scaling, values=values),
             query=lambda chunk: self.query(attention, chunk),
-            indices=lambda span: indices[:, span],
+            indices=lambda span: tokens_in(indices, span),
             project=lambda heads, chunk: attention.o_proj(heads.flatten(2)),
             query_width=attention.num_key_value_groups * keys.shape[2] * keys.shape[3],
         )

@@ -37,7 +37,8 @@ class MiniMaxAdapter(IndexedGroupedAdapter):
             new_keys = rotate_first(indexer.k_norm(indexer.k_proj(hidden))[:, :, None], rope)[:, :, 0]
             # Padding has keys too, so the cache is told that every slot counts.
             every_slot = torch.arange(attention_mask.shape[1], device=hidden.device) + attention_mask[:, :1]
-            keys = index_cache.append(cache, indexer.layer_idx, spread_outliers(new_keys, int8), every_slot, length)
+            new_keys = spread_outliers(new_keys, int8)
+            keys = index_cache.append(cache, indexer.layer_idx, new_keys, every_slot, length, int8=int8)
 
         def queries(span: slice) -> IndexerQuery:
             q = indexer.q_norm(indexer.q_proj(hidden[:, span]).unflatten(-1, (-1, head_dim)))

@@ -64,4 +64,6 @@ def _all_keys(
     means = groups[..., :head_dim].float().mean(2).to(token_keys.dtype)
     first_rope = for_halves(*groups[:, :, 0, head_dim:].chunk(2, -1))
     keys = spread_outliers(rotate_first(indexer.k_layernorm(means)[:, :, None], first_rope)[:, :, 0], int8)
-    return index_cache.append(cache, layer, keys, counts, length, tokens_per_key=size, tail=tail, groups=groups)
+    return index_cache.append(
+        cache, layer, keys, counts, length, int8=int8, tokens_per_key=size, tail=tail, groups=groups
+    )
