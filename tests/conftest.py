@@ -29,10 +29,14 @@ def instruction_set(request, monkeypatch):
 
 
 @pytest.fixture
-def triton_target():
+def triton_target(monkeypatch):
     pytest.importorskip("triton")
-    on_gpu = torch.cuda.is_available()
-    return Target("triton", torch.device("cuda" if on_gpu else "cpu"), emulated=not on_gpu)
+    if torch.cuda.is_available():
+        return Target("triton", torch.device("cuda"))
+    import triton_interpreter
+
+    triton_interpreter.take_over(monkeypatch)
+    return Target("triton", torch.device("cpu"), emulated=True)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def take_over(monkeypatch, edit=str):
     """`edit` changes the source before it is built."""
     monkeypatch.setattr(metal, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(metal, "architecture", lambda device: "simulator")
-    monkeypatch.setattr(metal, "_library", functools.cache(metal._library.__wrapped__))
+    monkeypatch.setattr(metal, "_kernels", functools.cache(metal._kernels.__wrapped__))
     monkeypatch.setattr(torch.mps, "compile_shader", lambda source: _compile(edit(source)))
 
 

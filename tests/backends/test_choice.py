@@ -45,7 +45,7 @@ def test_a_named_back_end_never_falls_back(name, monkeypatch):
 
 def test_without_kernels_the_reference_serves_and_warns_once(monkeypatch):
     monkeypatch.setattr(native, "load", lambda: "it was not built")
-    backends._warn_of_fallback.cache_clear()
+    backends.fallback.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [indexcache.topk(SCORES, 1).item() for _ in range(2)] == [1, 1]

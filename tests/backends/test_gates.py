@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,9 @@ from indexcache.backends import gates, triton
 from indexcache.backends.gates import Gate, Work
 
 pytest.importorskip("triton")
+from indexcache.backends.triton import runtime, tiles
+from indexcache.backends.triton.launch.selection import count_pieces
+
 GPU = torch.device("cuda")
 
 
@@ -21,15 +25,19 @@ def describe(monkeypatch):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         monkeypatch.setattr(torch.version, "hip", "7" if name.startswith("gfx") else None)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+        monkeypatch.setattr(runtime, "probe", lambda architecture, device: None)
+        for cached in ("architecture", "_gpu_refusal"):
+            monkeypatch.setattr(triton, cached, functools.cache(getattr(triton, cached).__wrapped__))
 
     return describe
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_103", "sm_121", "gfx90a", "gfx950"])
 def test_described_gpus_get_triton_with_a_caution(name, describe):
     describe(name)
     assert backends.automatic(GPU, Work(("scores", "topk", "attention"), 2048, 1, 1152)) == "triton"
     assert f"Described ({name}); not validated" in backends.explain(GPU)["triton"]
+    assert name in tiles.DEFAULTS
 
 
 def test_what_is_barred_falls_back_or_says_why(describe):
@@ -37,16 +45,14 @@ def test_what_is_barred_falls_back_or_says_why(describe):
     assert backends.automatic(GPU) == "reference"
     assert "Ampere" in backends.explain(GPU)["triton"]
     describe("sm_80")
-    wide = Work(("attention",), row_bytes=4096)
+    wide = Work(("hadamard",), row_bytes=4 * 8192)
     assert backends.automatic(GPU, wide) == "reference"
-    assert backends.explain_kernels(GPU)["triton.attention"].startswith("on, but rows over")
-    with pytest.raises(RuntimeError, match="shared memory"):
+    assert backends.explain_kernels(GPU)["triton.hadamard"].startswith("on, but rows of over")
+    with pytest.raises(RuntimeError, match="registers"):
         backends.choose("triton", GPU, wide)
 
 
 def test_one_line_takes_a_schedule_from_one_shape_on_one_architecture(monkeypatch):
-    from indexcache.backends.triton.launch import count_pieces
-
     rule = Gate("triton.topk_split", "it hangs", architecture={"sm_90"}, k={1024}, queries={2})
     monkeypatch.setattr(gates, "GATES", [*gates.GATES, rule])
     shapes = ("sm_90", 1024, 2), ("sm_100", 1024, 2), ("sm_90", 512, 2), ("sm_90", 1024, 1)
@@ -57,7 +63,7 @@ def test_one_line_takes_a_schedule_from_one_shape_on_one_architecture(monkeypatc
 
 def test_the_environment_switches_kernels_off(monkeypatch, native_calls):
     monkeypatch.setenv(gates.DISABLE_VARIABLE, " CPU.topk, metal")
-    backends._warn_of_fallback.cache_clear()
+    backends.fallback.warn_once.cache_clear()
     with pytest.warns(UserWarning, match="cpu.topk: switched off"):
         assert indexcache.topk(torch.tensor([[1.0, 3]]), 1).item() == 1
     indexcache.index_scores(torch.ones(1, 1, 1), torch.ones(1, 1), torch.ones(1, 1))
@@ -68,6 +74,8 @@ def test_the_environment_switches_kernels_off(monkeypatch, native_calls):
         indexcache.topk(torch.ones(1, 1), 1)
 
 
-def test_an_old_triton_is_refused(monkeypatch):
-    monkeypatch.setattr(triton, "_release", lambda: triton.Version("3.6.0"))
-    assert "found 3.6.0" in triton.refusal(GPU)
+@pytest.mark.parametrize(("release", "is_refused"), [("3.5.1", True), ("3.6.0+git9844da95", False)])
+def test_only_an_old_triton_is_refused(release, is_refused, describe, monkeypatch):
+    describe("sm_80")
+    monkeypatch.setattr(triton, "release", lambda: triton.Version(release))
+    assert (f"found {release}" in (triton.refusal(GPU) or "")) == is_refused

@@ -42,7 +42,7 @@ def test_rows_in_blocks_of_bounded_scratch(gpu_target, monkeypatch):
         return gpu_target(select, q, k, weights, 5, ends=ends), *gpu_target(sparse_attention, q, k, indices, scale=1.0)
 
     whole = run()
-    module = "metal" if gpu_target.backend == "metal" else "triton.launch"
+    module = "metal" if gpu_target.backend == "metal" else "triton.runtime"
     for size in (400, 1300):
         monkeypatch.setattr(f"indexcache.backends.{module}.SCRATCH_BYTES", size)
         torch.testing.assert_close(run(), whole, rtol=0, atol=0)
@@ -58,7 +58,7 @@ def test_grouped_rows_in_blocks_of_bounded_scratch(gpu_target, monkeypatch):
         return chosen, *gpu_target(sparse_attention, q, k, indices, v=v, scale=1.0)
 
     whole = run()
-    module = "metal" if gpu_target.backend == "metal" else "triton.launch"
+    module = "metal" if gpu_target.backend == "metal" else "triton.runtime"
     monkeypatch.setattr(f"indexcache.backends.{module}.SCRATCH_BYTES", 1)
     torch.testing.assert_close(run(), whole, rtol=0, atol=0)
 
@@ -71,12 +71,10 @@ def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_
     # Otherwise a call this small would be spread over the device, a query at a time.
     monkeypatch.setattr(metal, "_ENOUGH_THREADGROUPS", 1)
     if gpu_target.backend == "triton":
-        from indexcache.backends.triton import launch, tiles
+        from indexcache.backends.triton import architecture, tiles
 
-        tile = tiles.tiles_for("sm_80").grouped_scores
-        monkeypatch.setattr(
-            launch, "tiles_for", lambda name: tiles.tiles_for(name)._replace(grouped_scores=tile, programs=1)
-        )
+        name, tile = architecture(gpu_target.device), tiles.tiles_for("sm_80").grouped_scores
+        monkeypatch.setitem(tiles.IN_USE, name, tiles.tiles_for(name)._replace(grouped_scores=tile, programs=1))
     q, k = torch.randn(queries, 2 * group_heads, head_dim).bfloat16(), torch.randn(2, keys, 2, head_dim).bfloat16()
     weights, bias = torch.randn(2, queries, 2 * group_heads)
     q[0, -1, 0] = torch.nan

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import indexcache
-from indexcache.backends import cpu
+from indexcache.backends import cpu, triton
 from indexcache.contract import CASES, Target
 from indexcache.contract.target import expect
+from indexcache.ops import paged
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -13,9 +14,12 @@ def test_contract(name, target):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_contract_of_gpu_kernels(name, gpu_target, native_calls):
+def test_contract_of_gpu_kernels(name, gpu_target, native_calls, monkeypatch):
+    if name.startswith("writing.") and gpu_target.backend == "triton" and gpu_target.emulated:
+        monkeypatch.setattr(paged, "_kernels", lambda *arguments: triton)  # these ops take no `backend`
     CASES[name](gpu_target)
-    assert not native_calls
+    is_writing_on_triton = name.startswith("writing.") and gpu_target.backend == "triton"
+    assert set(native_calls) <= (set() if is_writing_on_triton else {"write_cache", "hadamard"})
 
 
 def test_the_contract_catches_a_top_k_that_breaks_ties_as_torch_does(monkeypatch):

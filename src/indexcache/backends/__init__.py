@@ -1,35 +1,47 @@
 """Choosing a back end, and saying why."""
 
-import functools
-import warnings
+from typing import cast
 
 import torch
 
-from indexcache.backends import cpu, gates, metal, reference, triton
+from indexcache.backends import cpu, fallback, gates, metal, reference, triton
 from indexcache.backends.gates import Work
-from indexcache.backends.interface import Backend
+from indexcache.backends.interface import Backend, Indexer
+from indexcache.cache.numbers import E4M3
 
 _BACKENDS: dict[str, Backend] = {"cpu": cpu, "triton": triton, "metal": metal, "reference": reference}
 NAMES = tuple(_BACKENDS)  # in order of preference
+_UNNAMED = {
+    **_BACKENDS,
+    "triton": cast(Backend, fallback.WithFallback("triton", triton, "cuda")),
+    "metal": cast(Backend, fallback.WithFallback("metal", metal, "mps")),
+}
 
 
 def choose(name: str | None, device: torch.device, work: Work | None = None) -> Backend:
     """The named back end, or the fastest that can do `work` on `device`."""
-    if name is None:
-        name = automatic(device, work)
-        if name == "reference":
-            _warn_of_fallback(device.type, "; ".join(f"{x}: {refusal(x, device, work)}" for x in NAMES[:-1]))
-    elif reason := refusal(name, device, work):
-        raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}")
-    return _BACKENDS[name]
+    if name is not None:
+        if reason := refusal(name, device, work):
+            raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}")
+        return _BACKENDS[name]
+    name = automatic(device, work)
+    if name == "reference":
+        fallback.warn_once(device.type, "; ".join(f"{x}: {refusal(x, device, work)}" for x in NAMES[:-1]))
+    return _UNNAMED[name]
 
 
 def automatic(device: torch.device, work: Work | None = None) -> str:
     for name in NAMES:
-        # Triton's interpreter is far slower than the reference, so it serves only those who name it.
-        if refusal(name, device, work) is None and (name != "triton" or device.type == "cuda"):
-            return name
+        if refusal(name, device, work) is None and (name != "triton" or not triton.is_interpreting(device)):
+            return name  # Triton's interpreter is far slower than the reference, so it serves only those who name it
     return "reference"
+
+
+def with_readable_queries(backend: Backend, indexer: Indexer) -> Indexer:
+    """Only Triton multiplies e4m3 queries as they are. In bf16 they have the same values."""
+    if indexer.q.dtype != torch.float8_e4m3fn or backend in (triton, _UNNAMED["triton"]):
+        return indexer
+    return indexer._replace(q=E4M3.decode(indexer.q.view(torch.uint8)).bfloat16())
 
 
 def refusal(name: str, device: torch.device, work: Work | None = None) -> str | None:
@@ -39,7 +51,7 @@ def refusal(name: str, device: torch.device, work: Work | None = None) -> str | 
     backend = _BACKENDS[name]
     if (reason := backend.refusal(device)) or name == "reference":
         return reason
-    if not gates.concern(name):
+    if not gates.concern(name, work):
         return None
     if work is not None:
         return gates.refusal(name, backend.architecture(device), work)
@@ -61,12 +73,3 @@ def explain_kernels(device: torch.device) -> dict[str, str]:
     return {
         k: state for name in usable for k, state in gates.explain(name, _BACKENDS[name].architecture(device)).items()
     }
-
-
-@functools.cache
-def _warn_of_fallback(device_type: str, reasons: str) -> None:
-    warnings.warn(
-        f"indexcache is using its slow PyTorch reference on {device_type} ({reasons}). "
-        'Pass backend="reference" to choose it without this warning.',
-        stacklevel=2,
-    )

@@ -5,7 +5,7 @@ queries as fp32, so those count towards `scratch_bytes` too.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -20,18 +20,14 @@ Topk = Callable[[Tensor, Tensor | None, Tensor | None, bool, int, Tensor], None]
 def fill_scores(score: Score, indexer: Indexer, out: Tensor, scratch_bytes: int) -> None:
     if indexer.candidates is None and (indexer.starts is not None or indexer.ends is not None):
         out.fill_(-math.inf)
-    for rows in row_blocks(out, scratch_bytes // (4 * indexer.q[0, 0].numel())):
-        score(indexer.part(*rows), out[rows])
+    for part, scores in _blocks(indexer, out, scratch_bytes // _query_bytes(indexer)):
+        score(part, scores)
 
 
 def select_in_blocks(
     score: Score, topk: Topk, indexer: Indexer, best_first: bool, offset: int, out: Tensor, scratch_bytes: int
 ) -> None:
-    max_rows = scratch_bytes // (4 * max(indexer.columns, indexer.q[0, 0].numel()))
-    if max_rows > 16:
-        max_rows -= max_rows % 16  # Triton compiles again when a block's inputs start at another alignment
-    for rows in row_blocks(out, max_rows):
-        part, chosen = indexer.part(*rows), out[rows]
+    for part, chosen in selection_blocks(indexer, out, scratch_bytes):
         scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
         score(part, scores)
         if part.candidates is None:
@@ -40,3 +36,24 @@ def select_in_blocks(
             topk(scores, None, None, best_first, 0, chosen)  # places in the list, whose scores know the bounds
             columns = part.candidates.gather(-1, chosen.clamp_min(0).long())
             chosen.copy_((columns + offset).where(chosen >= 0, -1))
+
+
+def selection_blocks(indexer: Indexer, out: Tensor, scratch_bytes: int) -> Iterable[tuple[Indexer, Tensor]]:
+    """Parts of a call whose scores fit in `scratch_bytes`, each with its rows of `out`."""
+    return _blocks(indexer, out, scratch_bytes // max(4 * indexer.columns, _query_bytes(indexer)))
+
+
+def aligned_rows(max_rows: int) -> int:
+    """Triton compiles again when a block's inputs start at another alignment."""
+    return max_rows - max_rows % 16 if max_rows > 16 else max_rows
+
+
+def _blocks(indexer: Indexer, out: Tensor, max_rows: int) -> Iterable[tuple[Indexer, Tensor]]:
+    if out.shape[0] * out.shape[1] <= max_rows:
+        return [(indexer, out)]  # slicing would take a decode step longer than its kernels do
+    return ((indexer.part(*rows), out[rows]) for rows in row_blocks(out, aligned_rows(max_rows)))
+
+
+def _query_bytes(indexer: Indexer) -> int:
+    _, _, heads, head_dim = indexer.q.shape
+    return 4 * heads * head_dim

@@ -24,6 +24,8 @@ KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
         "scores": ("triton.scores",),
         "topk": ("triton.topk_row", "triton.topk_split"),
         "attention": ("triton.attention",),
+        "write_cache": ("triton.write_cache",),
+        "hadamard": ("triton.hadamard",),
         "backward": ("triton.backward",),
     },
     "metal": {"scores": ("metal.scores",), "topk": ("metal.topk",), "attention": ("metal.attention",)},
@@ -37,7 +39,8 @@ class Work(NamedTuple):
     steps: tuple[str, ...]
     k: int = 0
     queries: int = 0  # T: a decode step with one speculative token has 2
-    row_bytes: int = 0  # of an attention row, as it is multiplied
+    row_bytes: int = 0  # of a row, in the type that the kernel computes in
+    format: str | None = None  # of the cache
 
 
 @dataclass(frozen=True)
@@ -50,26 +53,36 @@ class Gate:
     k: Container[int] | None = None
     queries: Container[int] | None = None
     row_bytes: Container[int] | None = None
+    format: Container[str | None] | None = None
 
     def bars(self, kernel: str, architecture: str, work: Work | None) -> bool:
         """Without `work`, whether it bars some call on this architecture."""
-        if self.kernel not in (kernel, kernel.partition(".")[0]):
+        if not kernel.startswith(self.kernel) or self.kernel not in (kernel, kernel.partition(".")[0]):
             return False
-        facts = {"architecture": architecture, **({} if work is None else work._asdict())}
-        return all(getattr(self, name, None) is None or fact in getattr(self, name) for name, fact in facts.items())
+        if self.architecture is not None and architecture not in self.architecture:
+            return False
+        return work is None or (
+            (self.k is None or work.k in self.k)
+            and (self.queries is None or work.queries in self.queries)
+            and (self.row_bytes is None or work.row_bytes in self.row_bytes)
+            and (self.format is None or work.format in self.format)
+        )
 
 
+_WIDE_ROWS = range(16385, sys.maxsize)
 GATES = [
+    Gate("cpu.write_cache", "V4.1's rows are written by PyTorch", format={"fp8_v41", "nvfp4_v41"}),
     Gate("triton", "Triton needs Ampere or later", architecture={f"sm_{n}" for n in range(80)}),
-    Gate("triton.attention", "rows over 2,304 bytes overflow shared memory", row_bytes=range(2305, sys.maxsize)),
+    Gate("triton.write_cache", "rows of over 4,096 elements overflow its registers", row_bytes=_WIDE_ROWS),
+    Gate("triton.hadamard", "rows of over 4,096 elements overflow its registers", row_bytes=_WIDE_ROWS),
     Gate("metal", "SIMD-group matrices need Apple silicon", architecture={"x86_64"}),
 ]
 
 
-def concern(backend: str) -> bool:
+def concern(backend: str, work: Work | None) -> bool:
     """Whether anything might bar one of its kernels. It spares a CPU's decode step the search."""
     for gate in GATES:
-        if gate.kernel.startswith(backend):
+        if gate.kernel.startswith(backend) and (gate.format is None or (work and work.format in gate.format)):
             return True
     return DISABLE_VARIABLE in os.environ
 
@@ -77,7 +90,15 @@ def concern(backend: str) -> bool:
 def barred(kernel: str, architecture: str, work: Work | None) -> str | None:
     if os.environ.get(DISABLE_VARIABLE) and kernel in _disabled():
         return f"switched off by {DISABLE_VARIABLE}"
-    return next((gate.why for gate in GATES if gate.bars(kernel, architecture, work)), None)
+    for gate in GATES:
+        if gate.bars(kernel, architecture, work):
+            return gate.why
+    return None
+
+
+def barred_outright(backend: str, architecture: str) -> str | None:
+    """Why none of its kernels may run on this architecture."""
+    return next((gate.why for gate in GATES if gate.bars(backend, architecture, Work(()))), None)
 
 
 def refusal(backend: str, architecture: str, work: Work) -> str | None:
@@ -85,9 +106,13 @@ def refusal(backend: str, architecture: str, work: Work) -> str | None:
     for step in work.steps:
         if step not in KERNELS[backend]:
             return f"it has no {step} kernel"
-        reasons = {kernel: barred(kernel, architecture, work) for kernel in KERNELS[backend][step]}
-        if all(reasons.values()):
-            return "; ".join(f"{kernel}: {why}" for kernel, why in reasons.items())
+        reasons = []
+        for kernel in KERNELS[backend][step]:
+            if (why := barred(kernel, architecture, work)) is None:
+                break
+            reasons.append(f"{kernel}: {why}")
+        else:
+            return "; ".join(reasons)
     return None
 
 

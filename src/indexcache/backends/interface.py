@@ -14,6 +14,18 @@ from indexcache.cache.keys import Keys
 UNVALIDATED = "not validated on this hardware, so please run `indexcache check`"
 
 
+class BuildError(RuntimeError):
+    """A kernel could not be compiled, loaded or launched, so another back end may still serve the call."""
+
+    @staticmethod
+    def describe(what: str, error: BaseException) -> str:
+        """One line. A compiler's message begins with pages of source, and ends with the cause."""
+        while error.__cause__ is not None:
+            error = error.__cause__
+        lines = str(error).strip().splitlines() or [""]
+        return f"{what} failed with {type(error).__name__}: {' '.join(lines)[-400:]}"
+
+
 class Indexer(NamedTuple):
     """With `candidates`, score c of a row is that of key `candidates[b,t,c]`, to which the bounds apply.
 
@@ -21,7 +33,7 @@ class Indexer(NamedTuple):
     `select` takes the others in the order of the list.
     """
 
-    q: Tensor  # [B,T,H,D]
+    q: Tensor  # [B,T,H,D]; for Triton it may be e4m3
     keys: Keys
     weights: Tensor  # [B,T,H]
     starts: Tensor | None  # [B,T]
@@ -98,4 +110,7 @@ class Backend(Protocol):
 
     def select(self, indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None: ...
 
-    def sparse_attention(self, attention: Attention, out: Tensor, lse: Tensor) -> None: ...
+    def sparse_attention(
+        self, attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None
+    ) -> None:
+        """`max_logits` is as `lse`, and gets each head's largest logit, or -inf."""

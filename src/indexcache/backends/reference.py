@@ -77,10 +77,11 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
         chosen.copy_((columns + offset).where(chosen >= 0, -1))
 
 
-def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None) -> None:
     for group in range(attention.keys.groups):
         heads = attention.keys.heads_of(group, out.shape[2])
-        _attend(out[:, :, heads], lse[:, :, heads], attention.group(group))
+        largest = None if max_logits is None else max_logits[:, :, heads]
+        _attend(out[:, :, heads], lse[:, :, heads], largest, attention.group(group))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -112,16 +113,20 @@ def attention_weights(
     q: Tensor, rows: Tensor, valid: Tensor, scale: float, sink: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The softmax [T,H,K] and log-sum-exp [T,H] of `q` [T,H,D] over its `valid` [T,K] `rows` [T,K,D]."""
-    dots = _with_fp32_range(q @ rows.mT)
-    logits = _with_fp32_range(dots * scale).where(valid[:, None], -math.inf)
+    logits = _logits(q, rows, valid, scale)
     lse = logits.logsumexp(-1)
     lse = lse.where(lse != math.inf, math.nan)
     denominator = lse if sink is None else lse.logaddexp(sink.to(lse.dtype))
     return (logits - denominator.where(lse != -math.inf, 0)[..., None]).exp(), lse
 
 
+def _logits(q: Tensor, rows: Tensor, valid: Tensor, scale: float) -> Tensor:
+    dots = _with_fp32_range(q @ rows.mT)
+    return _with_fp32_range(dots * scale).where(valid[:, None], -math.inf)
+
+
 @own_precision
-def _attend(out: Tensor, lse: Tensor, attention: Attention) -> None:
+def _attend(out: Tensor, lse: Tensor, max_logits: Tensor | None, attention: Attention) -> None:
     """For one group."""
     q, keys, indices, scale, sink, v = attention
     for batch, queries, request in request_tiles(q, keys, attention_elements(attention)):
@@ -130,6 +135,8 @@ def _attend(out: Tensor, lse: Tensor, attention: Attention) -> None:
         values = rows if v is None else gather_rows(attention.values, request, chosen, rows.dtype)[0]
         weights, lse[batch, queries] = attention_weights(q[batch, queries].to(rows.dtype), rows, valid, scale, sink)
         out[batch, queries] = weights @ values[..., : out.shape[-1]]
+        if max_logits is not None:
+            max_logits[batch, queries] = _logits(q[batch, queries].to(rows.dtype), rows, valid, scale).amax(-1)
 
 
 @own_precision

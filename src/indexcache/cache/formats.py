@@ -15,6 +15,7 @@ from indexcache.cache import int8
 from indexcache.cache.numbers import E2M1, E4M3, decode_ue8m0, divide, encode_ue8m0
 
 _ROTARY = 64  # the last columns of an attention row, which stay in bf16
+_E4M3_NAN = 0x7F
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,15 @@ def _to_e4m3(values: Tensor, group: int, ue8m0: bool) -> tuple[Tensor, Tensor]:
     return E4M3.encode(groups / scales[..., None]).flatten(-2), scales
 
 
+def _to_e2m1_pairs(groups: Tensor) -> Tensor:
+    codes = E2M1.encode(groups).flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def _from_e2m1_pairs(pairs: Tensor) -> Tensor:
+    return E2M1.decode(torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2))
+
+
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
 
@@ -76,12 +86,11 @@ def _decode_int8(data: Tensor, scales: Tensor) -> Tensor:
 def _encode_mxfp4(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     groups = values.unflatten(-1, (-1, 32))
     scales = encode_ue8m0(divide(groups.abs().amax(-1), E2M1.largest).clamp_min(2.0**-126))
-    codes = E2M1.encode(groups / decode_ue8m0(scales)[..., None]).flatten(-2)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, scales
+    return _to_e2m1_pairs(groups / decode_ue8m0(scales)[..., None]), scales
 
 
 def _decode_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
-    return _scaled(E2M1.decode(torch.stack([data & 15, data >> 4], -1).flatten(-2)), decode_ue8m0(scales))
+    return _scaled(_from_e2m1_pairs(data), decode_ue8m0(scales))
 
 
 def _encode_mla(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -109,6 +118,28 @@ def _decode_v4(data: Tensor, scales: Tensor) -> Tensor:
     )
 
 
+def _encode_v41(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    codes, scales = _to_e4m3(values, 32, ue8m0=True)
+    return torch.cat([codes, encode_ue8m0(scales)], -1), codes[..., :0]
+
+
+def _decode_v41(data: Tensor, _: Tensor) -> Tensor:
+    codes, scales = data.split([512, 16], -1)
+    return _scaled(E4M3.decode(codes), decode_ue8m0(scales))
+
+
+def _encode_nvfp4(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    groups = values.unflatten(-1, (-1, 16))
+    exact = divide(groups.abs().amax(-1), E2M1.largest)
+    scales = E4M3.encode(exact.clamp_min(2.0**-9)).where(exact.isfinite(), _E4M3_NAN)
+    return torch.cat([_to_e2m1_pairs(groups / E4M3.decode(scales)[..., None]), scales], -1), scales[..., :0]
+
+
+def _decode_nvfp4(data: Tensor, _: Tensor) -> Tensor:
+    pairs, scales = data.split([256, 32], -1)
+    return _scaled(_from_e2m1_pairs(pairs), E4M3.decode(scales))
+
+
 FORMATS = {
     "fp8": Format(1, True, "D + 4", lambda n: max(0, n - 4), lambda _: 4, _encode_fp8, _decode_fp8),
     "mxfp4": Format(
@@ -123,4 +154,6 @@ FORMATS = {
     "int8": Format(3, True, "D + 4", lambda n: max(0, n - 4), lambda _: 4, _encode_int8, _decode_int8),
     "fp8_ds_mla": Format(4, False, "656", lambda n: 576 if n == 656 else 0, lambda _: 0, _encode_mla, _decode_mla),
     "fp8_v4": Format(5, False, "584", lambda n: 512 if n == 584 else 0, lambda _: 8, _encode_v4, _decode_v4),
+    "fp8_v41": Format(6, False, "528", lambda n: 512 if n == 528 else 0, lambda _: 0, _encode_v41, _decode_v41),
+    "nvfp4_v41": Format(7, False, "288", lambda n: 512 if n == 288 else 0, lambda _: 0, _encode_nvfp4, _decode_nvfp4),
 }

@@ -24,6 +24,7 @@ from indexcache.contract.target import (
 from indexcache.ops import PagedCache, index_scores, select, sparse_attention, write_cache
 
 _FIRST_PAGE = torch.zeros(1, 1, dtype=torch.int32)
+_ATTENTION_ROWS = ("fp8_ds_mla", 576), ("fp8_v4", 512), (None, 40), ("fp8_v41", 512), ("nvfp4_v41", 512)
 
 
 @case
@@ -81,6 +82,43 @@ def attention_page_layouts(run: Target) -> None:
                 run(sparse_attention, q, _one_page(page, 2, format), torch.tensor([[1]]), scale=1.0)[0][0, 0],
                 row.to(dtype),
             )
+
+
+@case
+def v41_page_layouts(run: Target) -> None:
+    """Each token's scales follow its own codes. 2^-127 is a scale that a GPU might flush to zero."""
+    exponents, grid = [0, *range(120, 135)], torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    fp8 = (
+        b"\x78" * 512 + bytes(exponents),
+        256 * torch.exp2(torch.tensor(exponents).double() - 127).repeat_interleave(32),
+    )
+    scales = torch.arange(1, 126, 4, dtype=torch.uint8)
+    values = torch.cat([grid, -grid]) * scales.view(torch.float8_e4m3fn).float()[:, None]
+    fp4 = bytes.fromhex("1032547698badcfe") * 32 + bytes(scales.tolist()), values.flatten()
+    for format, (token, row) in (("fp8_v41", fp8), ("nvfp4_v41", fp4)):
+        cache = _one_page(b"\xff" * len(token) + token, 2, format)
+        for dtype in FLOATS[:2]:
+            out, _ = run(sparse_attention, torch.zeros(1, 1, 512, dtype=dtype), cache, torch.tensor([[1]]), scale=1.0)
+            expect(out[0, 0], row.to(dtype))
+
+
+@case
+def fp8_queries(run: Target) -> None:
+    """FP8 matrix instructions keep about 14 bits of a sum, so the margin is that much wider."""
+    if run.device.type == "mps":
+        return  # it has no such dtype
+    for number, rng in enumerate(run.trials(6)):
+        format, heads, head_dim = ("fp8", "fp8", None)[number % 3], rng.choice([5, 64]), rng.choice([40, 128])
+        cache, rows, shape = _random_cache(run, rng, format, head_dim, 70, torch.bfloat16)
+        q, weights = torch.randn(*shape, heads, head_dim).to(torch.float8_e4m3fn), torch.randn(*shape, heads)
+        found = run(index_scores, q, cache, weights)[..., :70]
+        exact, margin = formulas.scores(_singly(q), rows[:, :70], _singly(weights))
+        expect_within(_singly(found), exact, 1024 * margin if format else margin)
+        expect(run(select, q, cache, weights, 9, ends=torch.full(shape, 70)), formulas.topk(found, 9))
+
+    cache = _one_page(b"\x40\x40\xc0\x7f" + struct.pack("<4f", 0.3, -0.5, -0.5, 1), 4, "fp8")
+    q = torch.tensor([1, math.nan]).view(2, 1, 1).to(torch.float8_e4m3fn)
+    expect(run(index_scores, q, cache, torch.ones(2, 1)), [[0.6, 0, 1, -math.inf], [-math.inf] * 4])
 
 
 @case
@@ -145,7 +183,7 @@ def a_bias_and_candidates_go_with_every_format(run: Target) -> None:
 @case
 def random_attention_caches(run: Target) -> None:
     for number, rng in enumerate(run.trials(24)):
-        format, head_dim = (("fp8_ds_mla", 576), ("fp8_v4", 512), (None, 40))[number % 3]
+        format, head_dim = _ATTENTION_ROWS[number % len(_ATTENTION_ROWS)]
         dtype, keys = rng.choice([torch.bfloat16, *FLOATS]), rng.choice([5, 300])
         cache, rows, shape = _random_cache(run, rng, format, head_dim, keys, dtype)
         q = torch.randn(*shape, rng.choice([1, 20]), head_dim).to(dtype)
@@ -217,7 +255,7 @@ def _random_cache(
     rows = pages.cpu() if format is None else FORMATS[format].decode(*FORMATS[format].split(pages.cpu()))
     rows = rows.flatten(0, 1)[slots]
     expect_within(
-        rows[:, :keys], values.double(), values.abs().amax(-1, keepdim=True) / (3 if format == "mxfp4" else 15)
+        rows[:, :keys], values.double(), values.abs().amax(-1, keepdim=True) / (3 if "fp4" in str(format) else 15)
     )
 
     if rng.random() < 0.4:

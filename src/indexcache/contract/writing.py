@@ -18,7 +18,7 @@ from indexcache.ops import hadamard, write_cache
 from indexcache.ops.rows import append_rows
 
 _TOKEN_BYTES = {"fp8": {1: 5, 37: 41, 128: 132}, "int8": {3: 7, 128: 132}, "mxfp4": {32: 17, 96: 51}}
-_TOKEN_BYTES |= {"fp8_ds_mla": {576: 656}, "fp8_v4": {512: 584}}
+_TOKEN_BYTES |= {"fp8_ds_mla": {576: 656}, "fp8_v4": {512: 584}, "fp8_v41": {512: 528}, "nvfp4_v41": {512: 288}}
 
 
 @case

@@ -43,6 +43,9 @@ def index_scores(
     `q` is [B,T,H,D], `k` is [B,S,D] or [B,S,G,D], and `weights` and `bias` are [B,T,H]. A key that is unseen, or whose
     score meets a NaN, an infinity or an overflow, scores -inf. Differentiable in `q`, `k`, `weights` and `bias`.
 
+    `q` may be float8_e4m3fn, with its scale in `weights`. Nothing then has a gradient, and with "fp8" pages a GPU
+    from Ada on multiplies in FP8, whose sums keep fewer bits.
+
     `candidates` [B,T,C] holds ascending columns of `k`, and then -1. Only those are scored, into [B,T,C].
 
     `int8` rounds the inputs to integers, whose scores have the same bits on every back end and no gradient.
@@ -60,12 +63,14 @@ def index_scores(
     arguments.differentiable(q=q, k=k, weights=weights)
     if bias is not None:
         arguments.differentiable(bias=bias)
+    if q.dtype == torch.float8_e4m3fn and torch.is_grad_enabled():
+        arguments.constants("with an e4m3 q", q=q, k=k, weights=weights, bias=bias)
     if candidates is not None:
         arguments.tensors(candidates=candidates)
     starts, ends = arguments.bounds(starts, ends, q)
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, backend, table, requests, format, int8, bias, candidates
-    if can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates):
+    if can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True):
         return indexing.IndexScores(*call).run()
     return _ops.index_scores.default(*call)
 
@@ -97,7 +102,9 @@ def topk(
     selection = arguments.selection(top_k, order, offset)
     if out is not None:
         arguments.out(out, (*scores.shape[:-1], top_k), scores)
-    indices = _ops.topk.default(scores, starts, ends, *selection, arguments.backend(backend))
+    call = scores, starts, ends, *selection, arguments.backend(backend)
+    is_direct = can_skip_dispatcher(scores, starts, ends, or_cuda=True)
+    indices = indexing.Topk(*call).run() if is_direct else _ops.topk.default(*call)
     return indices if out is None else out.copy_(indices)
 
 
@@ -139,7 +146,7 @@ def select(
         arguments.out(out, (*q.shape[:-2], top_k), q)
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, *selection, backend, table, requests, format, int8, bias, candidates
-    is_direct = can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates)
+    is_direct = can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True)
     indices = indexing.Select(*call).run() if is_direct else _ops.select.default(*call)
     return indices if out is None else out.copy_(indices)
 
@@ -183,7 +190,7 @@ def sparse_attention(
         v_dim = arguments.integer("v_dim", v_dim, least=1)
     scale, backend = arguments.real("scale", scale), arguments.backend(backend)
     call = q, kv, indices, scale, v_dim, sink, backend, table, requests, format, v
-    if can_skip_dispatcher(q, kv, indices, sink, table, requests, v):
+    if can_skip_dispatcher(q, kv, indices, sink, table, requests, v, or_cuda=True):
         return attention.SparseAttention(*call).run()
     return _ops.sparse_attention.default(*call)
 

@@ -57,6 +57,12 @@ def differentiable(**named: Any) -> None:
             raise ValueError(f"{name} carries a forward-mode tangent, but the ops support only reverse mode")
 
 
+def constants(when: str, **named: Tensor | None) -> None:
+    for name, value in named.items():
+        if value is not None and value.requires_grad:
+            raise ValueError(f"{name} requires a gradient, but there is none {when}; detach it, or pass q in bf16")
+
+
 def in_forward_mode() -> bool:
     """Whether any tensor may carry a tangent. Asking each one costs ten times as much."""
     return forward_ad._current_level >= 0

@@ -10,8 +10,8 @@ from indexcache import backends
 from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
-from indexcache.ops import shapes
-from indexcache.ops.library import PAGING, batched, define
+from indexcache.ops import arguments, shapes
+from indexcache.ops.library import LIBRARY, PAGING, batched, define
 
 
 def register() -> None:
@@ -20,6 +20,29 @@ def register() -> None:
         f"str? backend, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)",
         SparseAttention,
     )
+    define(
+        "attention_with_max_logits(Tensor q, Tensor kv, Tensor indices, float scale, SymInt v_dim, Tensor? sink, "
+        "str? backend) -> (Tensor, Tensor, Tensor)",
+        AttentionWithMaxLogits,
+    )
+    LIBRARY.impl("attention_with_max_logits", torch.library.fallthrough_kernel, "Autograd")
+
+
+def with_max_logits(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    v_dim: int,
+    sink: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `out` and `lse` of `sparse_attention`, and each head's largest logit or -inf. None has a gradient."""
+    arguments.differentiable(q=q, kv=kv, **({} if sink is None else {"sink": sink}))
+    arguments.tensors(indices=indices)
+    options = arguments.real("scale", scale), arguments.integer("v_dim", v_dim, least=1), sink
+    return torch.ops.indexcache.attention_with_max_logits.default(q, kv, indices, *options, arguments.backend(backend))
 
 
 class SparseAttention(NamedTuple):
@@ -44,12 +67,19 @@ class SparseAttention(NamedTuple):
 
     def run(self) -> tuple[Tensor, Tensor]:
         out, lse = self.allocate()
+        self.fill(out, lse)
+        return out, lse
+
+    def fill(self, out: Tensor, *per_head: Tensor) -> None:
+        """`per_head` is `lse`, and may go on with the largest logits."""
         attention = self._for_backend()
         kernels = backends.choose(self.backend, out.device, _work(attention))
         if not self.indices.numel() or attention.keys.is_empty:
-            return out.zero_(), lse.fill_(-math.inf)
-        kernels.sparse_attention(attention, *batched(out.dim() == 4, out, lse))
-        return out, lse
+            out.zero_()
+            for result in per_head:
+                result.fill_(-math.inf)
+        else:
+            kernels.sparse_attention(attention, *batched(out.dim() == 4, out, *per_head))
 
     def _for_backend(self) -> Attention:
         """Checked inputs in the shapes that interface.py promises."""
@@ -62,6 +92,29 @@ class SparseAttention(NamedTuple):
         return Attention(q, keys, indices, self.scale, self.sink, v)
 
 
+class AttentionWithMaxLogits(NamedTuple):
+    q: Tensor
+    kv: Tensor
+    indices: Tensor
+    scale: float
+    v_dim: int
+    sink: Tensor | None
+    backend: str | None
+
+    def allocate(self) -> tuple[Tensor, Tensor, Tensor]:
+        out, lse = self._plain().allocate()
+        return out, lse, torch.empty_like(lse)
+
+    def run(self) -> tuple[Tensor, Tensor, Tensor]:
+        results = self.allocate()
+        self._plain().fill(*results)
+        return results
+
+    def _plain(self) -> SparseAttention:
+        return SparseAttention(*self, block_table=None, requests=None, format=None)
+
+
 def _work(attention: Attention) -> Work:
     _, queries, _, head_dim = attention.q.shape
-    return Work(("attention",), attention.indices.shape[-1], queries, head_dim * attention.operand.itemsize)
+    row_bytes = head_dim * attention.operand.itemsize
+    return Work(("attention",), attention.indices.shape[-1], queries, row_bytes, attention.keys.format)

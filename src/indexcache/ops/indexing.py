@@ -54,7 +54,7 @@ class IndexScores(NamedTuple):
         kernels = backends.choose(self.backend, out.device, _work(indexer, ("scores",), top_k=0))
         if not out.numel() or indexer.keys.is_empty:
             return out.fill_(-math.inf)
-        kernels.index_scores(indexer, *batched(self.q.dim() == 4, out))
+        kernels.index_scores(backends.with_readable_queries(kernels, indexer), *batched(self.q.dim() == 4, out))
         return out
 
 
@@ -86,6 +86,7 @@ class Select(NamedTuple):
         kernels = backends.choose(self.backend, out.device, _work(indexer, ("scores", "topk"), self.top_k))
         if not out.numel() or indexer.keys.is_empty or not indexer.columns:
             return out.fill_(-1)
+        indexer = backends.with_readable_queries(kernels, indexer)
         kernels.select(indexer, self.best_first, self.offset, *batched(self.q.dim() == 4, out))
         return out
 

@@ -37,10 +37,11 @@ def define(schema: str, record: Callable[..., Call]) -> None:
     torch.library.register_fake(f"indexcache::{name}", lambda *arguments: record(*arguments).allocate(), lib=LIBRARY)
 
 
-def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
+def can_skip_dispatcher(*tensors: Tensor | None, or_cuda: bool = False) -> bool:
     """Whether the dispatcher would only pass the call on, so that its record may be run directly.
 
     The way through the dispatcher and back into Python costs more than a decode step's kernel does.
+    The tensors must be on the CPU, unless the op has GPU kernels too and says `or_cuda`.
     """
     if torch.compiler.is_compiling() or _is_watched():
         return False
@@ -48,7 +49,7 @@ def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is None:
             continue
-        if type(x) not in _PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor():
+        if type(x) not in _PLAIN_TYPES or not (x.is_cpu or (or_cuda and x.is_cuda)) or x.is_neg() or x._is_zerotensor():
             return False
         if needs_graph and x.requires_grad:
             return False

@@ -54,7 +54,7 @@ def write_cache(pages: Tensor, slots: Tensor, values: Tensor, *, format: str | N
     if torch.is_grad_enabled() and (values.requires_grad or pages.requires_grad):
         raise ValueError("values or pages require a gradient, which a cache cannot hold; detach them")
     call = pages, slots, values, _format(format), arguments.flag("ue8m0", ue8m0)
-    if can_skip_dispatcher(pages, slots, values):
+    if can_skip_dispatcher(pages, slots, values, or_cuda=True):
         WriteCache(*call).run()
     else:
         torch.ops.indexcache.write_cache.default(*call)
@@ -75,7 +75,7 @@ def hadamard(x: Tensor) -> Tensor:
     shapes.check_hadamard(x)
     if not is_inference(x):
         return reference.hadamard(x)
-    return Hadamard(x).run() if can_skip_dispatcher(x) else torch.ops.indexcache.hadamard.default(x)
+    return Hadamard(x).run() if can_skip_dispatcher(x, or_cuda=True) else torch.ops.indexcache.hadamard.default(x)
 
 
 def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None, str | None]:
@@ -129,7 +129,7 @@ class WriteCache(NamedTuple):
             return
         if slots.dim() != 1:
             slots, values = slots.reshape(-1), values.reshape(slots.numel(), *values.shape[slots.dim() :])
-        if kernels := _kernels(pages.device, "write_cache"):
+        if kernels := _kernels(pages.device, "write_cache", values, format):
             kernels.write_cache(pages, slots, values, format, ue8m0)
             torch.autograd.graph.increment_version(pages)
         else:
@@ -145,7 +145,7 @@ class Hadamard(NamedTuple):
 
     def run(self) -> Tensor:
         x, out = self.x, self.allocate()
-        kernels = _kernels(x.device, "hadamard")
+        kernels = _kernels(x.device, "hadamard", x)
         if kernels is None or not x.numel():
             return out.copy_(reference.hadamard(x))
         kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
@@ -158,12 +158,13 @@ class _CacheKernels(Protocol):
     def hadamard(self, x: Tensor, out: Tensor, /) -> None: ...
 
 
-def _kernels(device: torch.device, step: str) -> _CacheKernels | None:
+def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels | None:
     """Those of the back end that has a kernel for `step`. Torch's ops serve where none has."""
-    name = backends.automatic(device, Work((step,)))
+    work = Work((step,), row_bytes=4 * rows.shape[-1], format=format)
+    name = backends.automatic(device, work)
     if name == "reference":
         return None
-    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.choose(name, device, Work((step,))))
+    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.choose(None, device, work))
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:

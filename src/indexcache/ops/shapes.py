@@ -15,6 +15,7 @@ from indexcache.ops import arguments
 from indexcache.ops.arguments import INT32_MAX
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_INDEX_QUERIES = (*_FLOATS, torch.float8_e4m3fn)
 _INTEGERS = (torch.int32, torch.int64)
 _CODE_BITS = {"e4m3": 8, "int8": 8, "int4": 4, "e2m1": 4}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -151,7 +152,7 @@ def new_output(name: str, like: Tensor, shape: tuple[int, ...], dtype: torch.dty
 
 def _check_query_and_keys(q: Tensor, name: str, keys: Keys) -> tuple[int, int]:
     """Returns S and G."""
-    _check_kind("q", q, _FLOATS, q)
+    _check_kind("q", q, _INDEX_QUERIES if name == "k" else _FLOATS, q)
     shape = q.shape
     if len(shape) not in (3, 4) or shape[-1] == 0 or shape[-2] == 0:
         raise ValueError(f"q must be [B,T,H,D] or [T,H,D] with H and D at least 1, not {list(shape)}")

@@ -3,6 +3,7 @@
 import functools
 import math
 import platform
+import re
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.blocks import fill_scores, select_in_blocks
-from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
+from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer
 from indexcache.backends.native import DTYPES
 from indexcache.backends.tiles import row_blocks
 from indexcache.cache import int8
@@ -36,7 +37,10 @@ class _Heads(NamedTuple):
 
 
 def refusal(device: torch.device) -> str | None:
-    return None if device.type == DEVICE_TYPE else f"it takes MPS tensors, and these are on {device.type}"
+    if device.type != DEVICE_TYPE:
+        return f"it takes MPS tensors, and these are on {device.type}"
+    built = _kernels()
+    return built if isinstance(built, str) else None
 
 
 def architecture(device: torch.device) -> str:
@@ -66,7 +70,7 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
     select_in_blocks(_score, topk, indexer, best_first, offset, out, SCRATCH_BYTES)
 
 
-def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
+def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None) -> None:
     (_, _, head_count, head_dim), groups = attention.q.shape, attention.keys.groups
     group_heads = head_count // groups
     block_heads = 8 if group_heads <= 8 else 16
@@ -81,11 +85,12 @@ def sparse_attention(attention: Attention, out: Tensor, lse: Tensor) -> None:
         values = lse.new_empty((count, segments, all_slots, padded_values))
         sums = lse.new_empty((count, segments, all_slots, 2))
         call = [*_describe(indices, part.sink, out[rows]), *_describe_keys(part.keys), *_describe_keys(part.values)]
-        call += [*heads, int(part.v is not None), segments, block_heads, padded_values]
+        call += [*heads, int(part.v is not None), segments, block_heads, padded_values, int(max_logits is not None)]
         inputs = wide, indices, *part.keys[:3], part.values.pages
         grid = segments * all_slots // block_heads, count
         _run("attend", grid, _THREADS, *inputs, values, sums, call, float(part.scale))
-        _run("merge", (head_count, count), _THREADS, values, sums, part.sink, out[rows], lse[rows], call)
+        outputs = out[rows], lse[rows], None if max_logits is None else max_logits[rows]
+        _run("merge", (head_count, count), _THREADS, values, sums, part.sink, *outputs, call)
 
 
 def source() -> str:
@@ -129,13 +134,23 @@ def _prepared(
 def _run(name: str, groups: tuple[int, int], threads: int, first: Tensor, *rest: Any) -> None:
     """Metal needs a buffer for an absent tensor too, and counts the grid in threads."""
     arguments = [first if argument is None else argument for argument in rest]
-    kernel = getattr(_library(), name)
-    kernel(first, *arguments, threads=(groups[0] * threads, groups[1]), group_size=(threads, 1))
+    built = _kernels()
+    if isinstance(built, str):
+        raise BuildError(built)
+    try:
+        built[name](first, *arguments, threads=(groups[0] * threads, groups[1]), group_size=(threads, 1))
+    except (RuntimeError, ValueError) as error:  # such as a GPU that allows this kernel fewer threads
+        raise BuildError(BuildError.describe(f"Metal's {name} kernel", error)) from error
 
 
 @functools.cache
-def _library() -> Any:
-    return torch.mps.compile_shader(source())
+def _kernels() -> dict[str, Any] | str:
+    """Or why there are none. Naming a kernel builds it for the GPU, which a virtual Mac's may not manage."""
+    try:
+        library = torch.mps.compile_shader(source())
+        return {name: getattr(library, name) for name in re.findall(r"(?m)^kernel void (\w+)", source())}
+    except (RuntimeError, SyntaxError) as error:  # torch raises the second for the source
+        return BuildError.describe("building its kernels", error)
 
 
 def _describe(*tensors: Tensor | None) -> list[int]:

@@ -10,7 +10,7 @@ struct AttentionCall {
   Layout sink, out;
   Keys keys, values;  // the same, without `v`
   Heads heads;
-  long has_v, segments, block_heads, padded_values;
+  long has_v, segments, block_heads, padded_values, has_max_logits;
 };
 
 // Finds a segment's rows, whose indices start at `list`.
@@ -146,9 +146,9 @@ kernel void attend(device const float* wide [[buffer(0)]], device const uchar* i
 // One threadgroup for each head of each query.
 kernel void merge(device const float* values [[buffer(0)]], device const float* sums [[buffer(1)]],
                   device const uchar* sink [[buffer(2)]], device uchar* out [[buffer(3)]],
-                  device float* lse [[buffer(4)]], constant AttentionCall& call [[buffer(5)]],
-                  uint2 block [[threadgroup_position_in_grid]], uint group [[simdgroup_index_in_threadgroup]],
-                  uint lane [[thread_index_in_simdgroup]]) {
+                  device float* lse [[buffer(4)]], device float* max_logits [[buffer(5)]],
+                  constant AttentionCall& call [[buffer(6)]], uint2 block [[threadgroup_position_in_grid]],
+                  uint group [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   const long head = block.x, at = long(block.y) * call.out.size[2] + head;
   const long slot = head / call.heads.group_heads * call.heads.slots + head % call.heads.group_heads;
   const long step = call.heads.key_groups * call.heads.slots;
@@ -167,5 +167,7 @@ kernel void merge(device const float* values [[buffer(0)]], device const float* 
       value += values[part * call.padded_values + column] * precise::exp(sums[2 * part] - max_logit);
     write_float(out, call.out.dtype, at * call.out.size[3] + column, total == 0.0f ? value : value / denominator);
   }
-  if (group == 0 && lane == 0) lse[at] = total == 0.0f ? minus_infinity() : max_logit + precise::log(total);
+  if (group != 0 || lane != 0) return;
+  lse[at] = total == 0.0f ? minus_infinity() : max_logit + precise::log(total);
+  if (call.has_max_logits) max_logits[at] = total == 0.0f ? minus_infinity() : max_logit;
 }

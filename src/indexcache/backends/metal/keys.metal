@@ -1,6 +1,6 @@
 // Finding and decoding keys. cache/formats.py describes the bytes, and numbers the formats.
 
-constant constexpr long kPlain = 0, kFp8 = 1, kMxfp4 = 2, kInt8 = 3, kFp8Mla = 4;
+constant constexpr long kPlain = 0, kFp8 = 1, kMxfp4 = 2, kInt8 = 3, kFp8Mla = 4, kFp8V41 = 6, kNvfp4V41 = 7;
 constant constexpr int kTileKeys = 32;
 
 struct Keys {
@@ -49,8 +49,14 @@ inline float widen_e2m1(uint code) {
   return code > 7u ? -size : size;
 }
 
-inline float widen_ue8m0(uint code) {
-  return code == 255u ? not_a_number() : as_type<float>(code == 0u ? 1u << 22 : code << 23);
+// Code 0 stands for 2^-127, which is subnormal, and which the GPU would flush to zero.
+inline float times_ue8m0(float value, uint code) {
+  if (code == 255u) return not_a_number();
+  return (code == 0u ? 0.5f * value : value) * as_type<float>(max(code, 1u) << 23);
+}
+
+inline float read_e2m1(device const uchar* pairs, int column) {
+  return widen_e2m1((pairs[column / 2] >> (column % 2 * 4)) & 15);
 }
 
 // One element, without the one scale of an "fp8" or "int8" key. It is 0 where there is none.
@@ -60,8 +66,9 @@ inline float read_element(constant Keys& keys, device const uchar* pages, Key ke
   device const uchar* data = pages + key.data;
   if (keys.format == kFp8) return widen_e4m3(data[column]);
   if (keys.format == kInt8) return float(int(data[column] ^ 0x80) - 0x80);
-  if (keys.format == kMxfp4)
-    return widen_e2m1((data[column / 2] >> (column % 2 * 4)) & 15) * widen_ue8m0(pages[key.scales + column / 32]);
+  if (keys.format == kMxfp4) return times_ue8m0(read_e2m1(data, column), pages[key.scales + column / 32]);
+  if (keys.format == kFp8V41) return times_ue8m0(widen_e4m3(data[column]), data[512 + column / 32]);
+  if (keys.format == kNvfp4V41) return read_e2m1(data, column) * widen_e4m3(data[256 + column / 16]);
 
   const bool is_mla = keys.format == kFp8Mla;
   const int codes = int(keys.head_dim) - 64;
@@ -69,6 +76,7 @@ inline float read_element(constant Keys& keys, device const uchar* pages, Key ke
     device const uchar* pair = data + codes + (is_mla ? 16 : 0) + 2 * (column - codes);
     return as_type<float>(uint(pair[0]) << 16 | uint(pair[1]) << 24);
   }
-  const float scale = is_mla ? read_scale(data + 512 + column / 128 * 4) : widen_ue8m0(pages[key.scales + column / 64]);
-  return widen_e4m3(data[column]) * scale;
+  const float value = widen_e4m3(data[column]);
+  if (is_mla) return value * read_scale(data + 512 + column / 128 * 4);
+  return times_ue8m0(value, pages[key.scales + column / 64]);
 }

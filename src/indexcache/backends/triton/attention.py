@@ -1,32 +1,49 @@
-"""Sparse attention. A program attends to one segment of a row's indices, and `merge` joins the segments in order.
+# mypy: ignore-errors
+"""Sparse attention, as two plain matrix products in two launches.
 
-Prefill and decode are cut in the same way, so a row's bits do not depend on its batch. Keys and value columns lie
-along the rows of both products, which is the axis that Triton spreads over warps. A row is read in two parts, since
-a tile's width is a power of two. A program's heads belong to one group of keys.
+`weigh` multiplies a tile of a query's keys by all of its heads, and stores their softmax weights relative to the
+tile's largest logit. `combine` multiplies the weights by some columns of the values, and scales each tile's part to
+the query's largest logit. In one kernel, the sums of 512 columns would leave registers for only a few heads, and
+Triton lays chained products out so that its warps repeat each other's work.
+
+Heads lie along the columns of both products, of which a matrix instruction needs only eight. Prefill and decode are
+cut into the same tiles, so a row's bits do not depend on its batch. A `list` is one query's indices for one group.
 """
 
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.keys import (
-    data_of,
-    load_columns,
-    load_latent,
-    load_rotary,
-    locate,
-    per_query,
-    scales_of,
-)
+from indexcache.backends.triton.keys import data_of, decode_rows, load_columns, locate, per_query, scales_of
 from indexcache.backends.triton.numbers import INF, convert, dot
 
-SEGMENT = tl.constexpr(512)
-_LOWEST = tl.constexpr(-3.4e38)  # starting from a finite maximum keeps an empty tile from becoming NaN
+_LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite maximum keeps an empty tile from becoming NaN
+_STRIDES = ["batch_stride", "query_stride", "group_stride", "table_stride"]
 
 
-@triton.jit(
-    do_not_specialize=["batch_stride", "query_stride", "group_stride", "table_stride", "length", "queries", "k"]
-)
-def attend(
+@triton.jit(do_not_specialize=["table_stride", "length"])
+def decode_cache(
+    pages,
+    table,
+    table_stride,
+    length,
+    decoded,  # [requests, length, HEAD_DIM]
+    HEAD_DIM: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Decodes every row of every request, for a prefill that selects each of them many times."""
+    tiles = tl.cdiv(length, KEYS)
+    request, positions = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
+    page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+    data, scales = data_of(pages, page, token), scales_of(pages, table, page, token, PAGE, SCALE_BYTES)
+    decode_rows(data, scales, exists, decoded + (request * length + positions) * HEAD_DIM, FORMAT, HAS_FP8)
+
+
+@triton.jit(do_not_specialize=[*_STRIDES, "length", "is_decoded", "queries", "k"])
+def weigh(
     q,  # address and four strides
     indices,  # address and column stride
     batch_stride,  # these three are of the indices
@@ -37,140 +54,139 @@ def attend(
     table,
     table_stride,
     length,
-    v,  # None, or as `pages`
-    sink,
-    out,  # [rows, segments, HEADS, V_DIM]
-    lse,  # [rows, segments, HEADS]
+    decoded,  # with a FORMAT: what `decode_cache` wrote, or else room for [lists, tiles, KEYS, HEAD_DIM]
+    is_decoded,
+    places,  # [lists, tiles, KEYS]: where each key's value lies, as page << 32 | token, or -1
+    weights,  # [lists, tiles, KEYS, SLOTS]
+    sums,  # [lists, tiles, 2, SLOTS]: the largest logit, and the sum of the weights
     queries,
     k,
     scale,
-    HEADS: tl.constexpr,
+    HEADS: tl.constexpr,  # of a group
+    SLOTS: tl.constexpr,  # those, rounded up to whole blocks
     GROUPS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    V_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
     PAGE: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
-    OPERAND: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    ALIGNED: tl.constexpr,  # whether every page starts on a multiple of four bytes
     KEYS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPLIT: tl.constexpr,  # the column at which the second part starts
-    TAIL: tl.constexpr,  # its width, or 0
-    V_WIDTH: tl.constexpr,  # the columns of `v` that one program takes; WIDTH without `v`
 ):
-    group_heads: tl.constexpr = HEADS // GROUPS
-    head_blocks: tl.constexpr = (group_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
-    value_blocks: tl.constexpr = 1 if v is None else (V_DIM + V_WIDTH - 1) // V_WIDTH
-    has_tail_values: tl.constexpr = v is None and V_DIM > SPLIT
-
-    program = tl.program_id(0).to(tl.int64)
-    first_value, program = program % value_blocks * V_WIDTH, program // value_blocks
-    members, program = program % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), program // head_blocks
-    group, part = program % GROUPS, program // GROUPS
-    row, first = part // tl.cdiv(k, SEGMENT), (part % tl.cdiv(k, SEGMENT) * SEGMENT).to(tl.int32)
+    operand: tl.constexpr = weights.dtype.element_ty
+    tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(k, KEYS)
+    row, group = tile // tiles // GROUPS, tile // tiles % GROUPS
     batch, query = row // queries, row % queries
-    heads, is_head = group * group_heads + members, members < group_heads
+    entries, mine = tile % tiles * KEYS + tl.arange(0, KEYS), tile * KEYS + tl.arange(0, KEYS)
 
+    listed = indices[0] + batch * batch_stride + query * query_stride + group * group_stride
+    positions = tl.load(listed + entries * indices[1], entries < k, -1)
     request = per_query(requests, batch, query, True, batch)
-    chosen = indices[0] + batch * batch_stride + query * query_stride + group * group_stride
-    places = first + tl.arange(0, SEGMENT)
-    stop = tl.max(tl.where(tl.load(chosen + places.to(tl.int64) * indices[1], places < k, -1) >= 0, places + 1, 0))
+    page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+    if FORMAT is None:
+        data, stride = data_of(pages, page, token) + group * pages[3], pages[4]
+        tl.store(places + mine, tl.where(exists, page << 32 | token, -1))
+    else:
+        number = tl.where(is_decoded != 0, request * length + positions, mine)
+        data, stride = decoded + number * HEAD_DIM, 1
+        tl.store(places + mine, tl.where(exists, number, -1))
+        if is_decoded == 0:
+            scales = scales_of(pages, table, page, token, PAGE, SCALE_BYTES)
+            decode_rows(data_of(pages, page, token), scales, exists, data, FORMAT, HAS_FP8)
+        tl.debug_barrier()  # other threads of this program read the rows
+    columns = tl.max(exists.to(tl.int32)) * HEAD_DIM  # a short context leaves most tiles empty
 
-    q_rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
-    q_main = tl.trans(convert(load_columns(q_rows, is_head, q[4], 0, WIDTH, SPLIT), OPERAND))
-    if TAIL > 0:
-        q_tail = tl.trans(convert(load_columns(q_rows, is_head, q[4], SPLIT, TAIL, HEAD_DIM), OPERAND))
-    max_logit, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
-    values = tl.zeros([V_WIDTH, BLOCK_HEADS], tl.float32)
-    tail_values = tl.zeros([TAIL if has_tail_values else 1, BLOCK_HEADS], tl.float32)
-
-    for start in range(first, stop, KEYS):
-        slots = start + tl.arange(0, KEYS)
-        positions = tl.load(chosen + slots.to(tl.int64) * indices[1], slots < stop, -1)
-        page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
-        data = data_of(pages, page, token) + group * pages[3]
-        if FORMAT is None:
-            main = convert(load_columns(data, exists, pages[4], 0, WIDTH, SPLIT), OPERAND)
-        else:
-            scales = scales_of(pages, page, token, PAGE, SCALE_BYTES)
-            main = convert(load_latent(data, scales, exists, FORMAT, HAS_FP8, ALIGNED), OPERAND)
-        logits = dot(main, q_main, tl.zeros([KEYS, BLOCK_HEADS], tl.float32))
-        if TAIL > 0:
-            if FORMAT is None:
-                tail = convert(load_columns(data, exists, pages[4], SPLIT, TAIL, HEAD_DIM), OPERAND)
-            else:
-                tail = convert(load_rotary(data, exists, FORMAT, ALIGNED), OPERAND)
-            logits = dot(tail, q_tail, logits)
+    for first in range(0, SLOTS, BLOCK_HEADS):
+        heads = first + tl.arange(0, BLOCK_HEADS)
+        q_rows = q[0] + batch * q[1] + query * q[2] + (group * HEADS + heads) * q[3]
+        logits = tl.zeros([KEYS, BLOCK_HEADS], tl.float32)
+        for at in range(0, columns, WIDTH):
+            keys = convert(load_columns(data, exists, stride, at, WIDTH, HEAD_DIM), operand)
+            part = convert(load_columns(q_rows, heads < HEADS, q[4], at, WIDTH, HEAD_DIM), operand)
+            logits = dot(keys, tl.trans(part), logits)
         logits = tl.where(exists[:, None], logits * scale, -INF)
 
-        new_max = tl.maximum(max_logit, tl.max(logits, 0))
-        weights, fade = tl.exp(logits - new_max), tl.exp(max_logit - new_max)
-        max_logit, total = new_max, total * fade + tl.sum(weights, 0)
-        if v is None:
-            value_rows = main
-        else:
-            value_data = data_of(v, page, token) + group * v[3]
-            value_rows = convert(load_columns(value_data, exists, v[4], first_value, V_WIDTH, V_DIM), OPERAND)
-        values = dot(tl.trans(value_rows), convert(weights, OPERAND), values * fade)
-        if has_tail_values:
-            tail_values = dot(tl.trans(tail), convert(weights, OPERAND), tail_values * fade)
-
-    _store_lse(lse + part * HEADS + heads, max_logit, total, tl.where(first_value == 0, is_head, False))
-    factor = _reciprocal(max_logit, total, sink, heads, is_head)
-    rows = out + (part * HEADS + heads) * V_DIM
-    _store(rows, values * factor, is_head, first_value, SPLIT if has_tail_values else V_DIM)
-    if has_tail_values:
-        _store(rows, tail_values * factor, is_head, SPLIT, V_DIM)
+        max_logit = tl.maximum(tl.max(logits, 0), _LOWEST)
+        relative = tl.exp(logits - max_logit)
+        tl.store(weights + mine[:, None] * SLOTS + heads, convert(relative, operand))
+        tl.store(sums + 2 * tile * SLOTS + heads, max_logit)
+        tl.store(sums + (2 * tile + 1) * SLOTS + heads, tl.sum(relative, 0))
 
 
-@triton.jit(do_not_specialize=["segments"])
-def merge(
-    parts,
-    part_lse,
+@triton.jit(do_not_specialize=["tiles"])
+def combine(
+    v,  # as `pages`
+    places,
+    weights,
+    sums,
     sink,
-    out,
-    lse,
-    segments,
+    out,  # [lists, HEADS, V_DIM]
+    lse,  # [lists, HEADS]
+    max_logits,  # None, or as `lse`
+    tiles,
     HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
     V_DIM: tl.constexpr,
+    KEYS: tl.constexpr,  # in a tile of `weigh`
+    STEP: tl.constexpr,  # the keys in one product
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    row = tl.program_id(0).to(tl.int64) // blocks
-    heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    max_logit, total = tl.full([BLOCK_HEADS], _LOWEST, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
-    values = tl.zeros([WIDTH, BLOCK_HEADS], tl.float32)
-    for segment in range(segments):
-        places = (row * segments + segment) * HEADS + heads
-        log_total = tl.load(part_lse + places, heads < HEADS, 0)
-        part = convert(load_columns(parts + places * V_DIM, heads < HEADS, 1, 0, WIDTH, V_DIM), tl.float32)
-        new_max = tl.maximum(max_logit, log_total)
-        weight, fade = tl.exp(log_total - new_max), tl.exp(max_logit - new_max)
-        max_logit, total, values = new_max, total * fade + weight, values * fade + tl.trans(part) * weight
-    _store_lse(lse + row * HEADS + heads, max_logit, total, heads < HEADS)
-    factor = _reciprocal(max_logit, total, sink, heads, heads < HEADS)
-    _store(out + (row * HEADS + heads) * V_DIM, values * factor, heads < HEADS, 0, V_DIM)
+    """It adds nothing across threads, so its bits do not depend on BLOCK_HEADS or WIDTH."""
+    blocks: tl.constexpr = (V_DIM + WIDTH - 1) // WIDTH
+    head_blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    first, program = tl.program_id(0) % blocks * WIDTH, tl.program_id(0) // blocks
+    heads, which = (
+        program % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS),
+        (program // head_blocks).to(tl.int64),
+    )
+    group, first_tile = which % GROUPS, which * tiles
+    places, weights = places + first_tile * KEYS, weights + first_tile * (KEYS * SLOTS) + heads
+    sums = sums + first_tile * (2 * SLOTS) + heads
+    max_logit = _largest_logit(sums, tiles, SLOTS)
 
+    total, values = tl.zeros([BLOCK_HEADS], tl.float32), tl.zeros([WIDTH, BLOCK_HEADS], tl.float32)
+    for start in range(0, _past_last_key(places, tiles * KEYS), STEP):
+        entries = start + tl.arange(0, STEP)
+        place = tl.load(places + entries)
+        data = data_of(v, place >> 32, place & 0xFFFFFFFF) + group * v[3]
+        rows = convert(load_columns(data, place >= 0, v[4], first, WIDTH, V_DIM), weights.dtype.element_ty)
+        relative = tl.load(weights + entries[:, None].to(tl.int64) * SLOTS)
+        part = dot(tl.trans(rows), relative, tl.zeros([WIDTH, BLOCK_HEADS], tl.float32))
 
-@triton.jit
-def _store_lse(addresses, max_logit, total, valid):
-    tl.store(addresses, tl.where(total == 0, -INF, max_logit + tl.log(total)), valid)
+        of_tile = sums + start // KEYS * (2 * SLOTS)
+        fade = tl.exp(tl.load(of_tile) - max_logit)
+        values += part * fade
+        total += tl.load(of_tile + SLOTS, start % KEYS == 0, 0) * fade
 
-
-@triton.jit
-def _reciprocal(max_logit, total, sink, heads, valid):
-    """Of the softmax's denominator."""
-    denominator = total
+    denominator, is_head = total, heads < HEADS
     if sink is not None:
-        denominator += tl.exp(convert(tl.load(sink[0] + heads * sink[1], valid, 0), tl.float32) - max_logit)
-    return tl.where(total == 0, 0.0, 1.0 / denominator)
+        sinks = tl.load(sink[0] + (group * HEADS + heads) * sink[1], is_head, 0)
+        denominator += tl.exp(convert(sinks, tl.float32) - max_logit)
+    values *= tl.where(total == 0, 0.0, 1.0 / denominator)
+    results, columns = which * HEADS + heads, first + tl.arange(0, WIDTH)[:, None]
+    tl.store(out + results * V_DIM + columns, convert(values, out.dtype.element_ty), is_head & (columns < V_DIM))
+    if first == 0:
+        tl.store(lse + results, tl.where(total == 0, -INF, max_logit + tl.log(total)), is_head)
+        if max_logits is not None:
+            tl.store(max_logits + results, tl.where(total == 0, -INF, max_logit), is_head)
 
 
 @triton.jit
-def _store(rows, values, valid, first, end):
-    columns = first + tl.arange(0, values.shape[0])[:, None]
-    tl.store(rows + columns, convert(values, rows.dtype.element_ty), valid & (columns < end))
+def _largest_logit(sums, tiles, SLOTS: tl.constexpr):
+    largest = tl.full([16, sums.shape[0]], _LOWEST, tl.float32)
+    for start in range(0, tiles, 16):
+        numbers = start + tl.arange(0, 16)[:, None]
+        largest = tl.maximum(largest, tl.load(sums + numbers * (2 * SLOTS), numbers < tiles, _LOWEST))
+    return tl.max(largest, 0)
+
+
+@triton.jit
+def _past_last_key(places, count):
+    ends = tl.zeros([2048], tl.int32)
+    for start in range(0, count, 2048):
+        entries = start + tl.arange(0, 2048)
+        ends = tl.where(tl.load(places + entries, entries < count, -1) >= 0, entries + 1, ends)
+    return tl.max(ends)

@@ -1,10 +1,11 @@
 """Finding and decoding keys inside the kernels. cache/formats.py describes the bytes.
 
-`pages` is (address, page stride, token stride, group stride, column stride, pages) and `table` is None or
-(address, column stride, requests). PAGE is the tokens in a page, where there is a table.
+`pages` is (address, page stride, token stride, group stride, column stride). `table` is None, or (address, column
+stride, requests, pages, tokens in a page). PAGE repeats the last of those if it is a usual number, and is otherwise 0.
 
 Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, and `do_not_specialize` does not reach
-into a tuple. So a number that grows with the context, such as `length` or `table_stride`, is an argument of its own.
+into a tuple. So a number that grows with the context, such as `length` or `table_stride`, is an argument of its own,
+and the table's three counts are passed as 2n + 1, which is neither.
 """
 
 import triton
@@ -39,10 +40,11 @@ def locate(pages, table, table_stride, length, request, positions, PAGE: tl.cons
         page, token = request, positions.to(tl.int64)
     else:
         each = tl.zeros(positions.shape, tl.int64) + request  # Triton 3.9's interpreter cannot broadcast a comparison
-        exists &= (each >= 0) & (each < table[2])
-        entry = tl.load(table[0] + request * table_stride + (positions // PAGE).to(tl.int64) * table[1], exists, -1)
-        exists &= (entry >= 0) & (entry < pages[5])
-        page, token = entry.to(tl.int64), (positions % PAGE).to(tl.int64)
+        exists &= (each >= 0) & (each < table[2] >> 1)
+        tokens = PAGE if PAGE > 0 else table[4] >> 1
+        entry = tl.load(table[0] + request * table_stride + (positions // tokens).to(tl.int64) * table[1], exists, -1)
+        exists &= (entry >= 0) & (entry < table[3] >> 1)
+        page, token = entry.to(tl.int64), (positions % tokens).to(tl.int64)
     return page, token, exists
 
 
@@ -53,8 +55,10 @@ def data_of(pages, page, token):
 
 
 @triton.jit
-def scales_of(pages, page, token, PAGE: tl.constexpr, SCALE_BYTES: tl.constexpr):
-    return pages[0] + page * pages[1] + PAGE * pages[2] + token * SCALE_BYTES
+def scales_of(pages, table, page, token, PAGE: tl.constexpr, SCALE_BYTES: tl.constexpr):
+    """The address of the scales that follow a page's data, in a format that has such."""
+    tokens = PAGE if PAGE > 0 or table is None else (table[4] >> 1).to(tl.int64)
+    return pages[0] + page * pages[1] + tokens * pages[2] + token * SCALE_BYTES
 
 
 @triton.jit
@@ -78,26 +82,35 @@ def load_mxfp4(data, scales, exists, first, WIDTH: tl.constexpr, HEAD_DIM: tl.co
 
 
 @triton.jit
-def load_latent(data, scales, exists, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr, ALIGNED: tl.constexpr):
-    """The FP8 part of an attention row, in 512 columns."""
-    if FORMAT == "fp8_v4":
-        codes = load_columns(data, exists, 1, 0, 512, 448)
-        factors = widen_ue8m0(tl.where(tl.arange(0, 8) < 7, load_columns(scales, exists, 1, 0, 8, 8), 0))
-    else:
-        codes = load_columns(data, exists, 1, 0, 512, 512)
-        factors = load_fp32(data[:, None] + 512 + 4 * tl.arange(0, 4), exists[:, None], ALIGNED)
-    return scale_groups(widen_e4m3(codes, HAS_FP8), factors)
+def decode_rows(data, scales, exists, out, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr):
+    """Stores attention rows as floats, at the addresses `out`."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    codes: tl.constexpr = 448 if FORMAT == "fp8_v4" else 512
+    out = out[:, None] + tl.arange(0, 64)
+    for at in tl.range(0, codes, 64, num_stages=3):
+        tl.store(out + at, convert(_scaled_codes(data, scales, exists, at, FORMAT, HAS_FP8), dtype), exists[:, None])
+    if FORMAT == "fp8_ds_mla" or FORMAT == "fp8_v4":
+        rotary = load_columns(data + (448 if FORMAT == "fp8_v4" else 528), exists, 1, 0, 128, 128)
+        low, high = tl.split(tl.reshape(rotary, [data.shape[0], 64, 2]))
+        values = from_bits(low.to(tl.int32) << 16 | high.to(tl.int32) << 24)
+        tl.store(out + codes, convert(values, dtype), exists[:, None])
 
 
 @triton.jit
-def load_rotary(data, exists, FORMAT: tl.constexpr, ALIGNED: tl.constexpr):
-    """Its 64 bf16 columns."""
-    data += 448 if FORMAT == "fp8_v4" else 528
-    if ALIGNED:
-        result = load_columns(data.to(tl.pointer_type(tl.bfloat16)), exists, 1, 0, 64, 64)
+def _scaled_codes(data, scales, exists, first, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr):
+    """64 columns of attention rows."""
+    if FORMAT == "nvfp4_v41":
+        pairs = load_columns(data, exists, 1, first // 2, 32, 256)
+        factors = widen_e4m3(load_columns(data + 256, exists, 1, first // 16, 4, 32), HAS_FP8)
+        result = scale_groups(widen_e2m1(tl.interleave(pairs & 15, pairs >> 4)), factors)
     else:
-        low, high = tl.split(tl.reshape(load_columns(data, exists, 1, 0, 128, 128), [data.shape[0], 64, 2]))
-        result = from_bits(low.to(tl.int32) << 16 | high.to(tl.int32) << 24)
+        values = widen_e4m3(load_columns(data, exists, 1, first, 64, 512), HAS_FP8)
+        if FORMAT == "fp8_v41":
+            result = scale_groups(values, widen_ue8m0(load_columns(data + 512, exists, 1, first // 32, 2, 16)))
+        elif FORMAT == "fp8_v4":
+            result = values * widen_ue8m0(tl.load(scales + first // 64, exists, 0))[:, None]
+        else:
+            result = values * load_fp32(data + 512 + first // 128 * 4, exists)[:, None]
     return result
 
 
@@ -151,7 +164,9 @@ def load_index_keys(
         result = convert(load_mxfp4(data, scales, exists, first, WIDTH, HEAD_DIM), OPERAND)
     else:
         stored = load_columns(data, exists, stride, first, WIDTH, HEAD_DIM)
-        if FORMAT == "fp8":
+        if tl.float8e4nv == OPERAND:
+            result = tl.where(factor[:, None] < 0, stored ^ 0x80, stored).to(OPERAND, bitcast=True)
+        elif FORMAT == "fp8":
             result = convert(widen_e4m3(stored, HAS_FP8) * factor[:, None], OPERAND)
         elif FORMAT == "int8":
             result = stored.to(tl.int8, bitcast=True)

@@ -47,12 +47,8 @@ def round_to_integer(x):
 
 @triton.jit
 def dot(a, b, total):
-    if INTERPRETED and a.dtype != tl.int8:
-        # NumPy's order of addition depends on a row's place, which would show in fp32.
-        wide = tl.dot(convert(a, tl.float64), convert(b, tl.float64), total.to(tl.float64), out_dtype=tl.float64)
-        result = wide.to(tl.float32)
-    elif a.dtype == tl.float32:
-        result = tl.dot(a, b, total, input_precision="ieee")
+    if a.dtype == tl.float32 or (INTERPRETED and a.dtype != tl.int8):
+        result = tl.dot(convert(a, tl.float32), convert(b, tl.float32), total, input_precision="ieee")
     else:
         result = tl.dot(a, b, total, out_dtype=total.dtype)
     return result
@@ -83,13 +79,18 @@ def widen_ue8m0(codes):
 
 
 @triton.jit
-def load_fp32(address, mask, ALIGNED: tl.constexpr = False):
+def load_fp32(address, mask):
     """From a cache of bytes, whose pages' stride need not align it."""
-    if ALIGNED:
-        result = tl.load(address.to(tl.pointer_type(tl.float32)), mask, 0)
-    else:
-        bits = tl.load(address, mask, 0).to(tl.int32)
-        for i in tl.static_range(1, 4):
-            bits |= tl.load(address + i, mask, 0).to(tl.int32) << (8 * i)
-        result = from_bits(bits)
-    return result
+    bits = tl.load(address, mask, 0).to(tl.int32)
+    for i in tl.static_range(1, 4):
+        bits |= tl.load(address + i, mask, 0).to(tl.int32) << (8 * i)
+    return from_bits(bits)
+
+
+@triton.jit
+def quantise(values, amax_bits, levels, MIN_AMAX: tl.constexpr):
+    """The int32 codes and the scale of cache/int8.py, given the largest `magnitude_bits`. Fusion must be off."""
+    amax = tl.maximum(from_bits(amax_bits), MIN_AMAX)
+    is_finite, most = amax_bits < 0x7F800000, tl.full(amax.shape, levels, tl.float32)
+    codes = round_to_integer(tl.where(is_finite, values * tl.math.div_rn(most, amax), 0.0))
+    return codes, tl.where(is_finite, tl.math.div_rn(amax, most), float("nan"))

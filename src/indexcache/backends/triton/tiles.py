@@ -1,41 +1,55 @@
 """Tile sizes for each architecture. They fit its shared memory and registers; none has been timed on a GPU."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-
-class Tile(NamedTuple):
-    keys: int
-    heads: int
-    warps: int
-    stages: int
+from indexcache.backends.triton import tuning
+from indexcache.backends.triton.candidates import Tile
 
 
 class Tiles(NamedTuple):
     scores: Tile
-    attention: Tile
-    fp8_attention: Tile  # decoding takes registers
-    has_fp8: bool  # whether it converts e4m3 itself
-    programs: int  # enough to fill the device
-    fp32: Tile = Tile(16, 16, 8, 1)  # multiplied without tensor cores, which would round it
-    grouped_scores: Tile = Tile(64, 64, 8, 2)  # its heads are those of several queries
-    separate_values: Tile = Tile(64, 16, 4, 2)  # attention, with this many keys if a key and its value have 256 columns
+    logits: Tile  # attention's first product
+    values: Tile  # its second, whose rows' addresses are loaded too, so that two stages make one buffer
+    grouped_scores: Tile = Tile(keys=64, heads=64, columns=128, warps=8, stages=2)  # the heads of several queries
+    # For a few queries, which `values` would spread over too few programs. Only where both use the same instruction.
+    few_values: Tile | None = Tile(keys=64, heads=32, columns=64, warps=4, stages=7)
+    fp32: Tile = Tile(keys=64, heads=16, columns=32, warps=8, stages=1)  # without tensor cores, which would round it
+    sorted_together: int = 64  # the indices that a program orders by score
+    has_fp8: bool = True  # whether it converts and multiplies e4m3 itself
+    programs: int = 256  # enough to fill the device
 
 
-_SMALL_MEMORY = Tiles(Tile(128, 64, 8, 2), Tile(32, 16, 4, 1), Tile(16, 16, 8, 2), True, 256)
-_UNPIPELINED = {"grouped_scores": Tile(64, 64, 4, 1), "separate_values": Tile(64, 16, 4, 1)}
-_LONG, _SHORT = Tile(512, 64, 4, 1), Tile(128, 64, 4, 1)  # the interpreter's time goes on each step, whatever its size
-_TILES = {
-    "sm_80": Tiles(Tile(128, 64, 8, 3), Tile(32, 32, 8, 2), Tile(16, 16, 8, 2), False, 256),
-    "sm_86": _SMALL_MEMORY._replace(has_fp8=False),
-    "sm_89": _SMALL_MEMORY,
-    "sm_90": Tiles(Tile(256, 64, 8, 3), Tile(64, 32, 8, 2), Tile(32, 16, 8, 1), True, 256),
-    "sm_100": Tiles(Tile(256, 64, 8, 3), Tile(32, 32, 8, 2), Tile(32, 32, 8, 1), True, 256),
-    "sm_120": _SMALL_MEMORY,
-    "gfx942": Tiles(Tile(128, 64, 4, 1), Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), False, 512, **_UNPIPELINED),
-    "interpreter": Tiles(_LONG, _SHORT, _SHORT, False, 4, fp32=_SHORT, grouped_scores=_LONG, separate_values=_SHORT),
+_ADA = Tiles(scores=Tile(128, 64, 128, 8, 2), logits=Tile(128, 128, 64, 8, 3), values=Tile(64, 128, 128, 8, 5))
+_A100 = Tiles(Tile(128, 64, 128, 8, 3), Tile(128, 128, 64, 8, 3), Tile(64, 128, 128, 8, 5), has_fp8=False)
+_HOPPER = Tiles(Tile(256, 64, 128, 8, 3), Tile(128, 128, 64, 8, 3), Tile(64, 128, 128, 8, 5))
+_CDNA = Tiles(
+    scores=Tile(128, 64, 128, 4, 1),
+    logits=Tile(128, 64, 64, 4, 2),
+    values=Tile(64, 64, 128, 4, 2),
+    grouped_scores=Tile(64, 64, 128, 4, 1),
+    few_values=None,
+    has_fp8=False,
+    programs=512,
+)
+_ANY = _CDNA._replace(scores=Tile(64, 32, 128, 4, 1), logits=Tile(64, 32, 64, 4, 1), values=Tile(32, 32, 64, 4, 1))
+DEFAULTS = {
+    **dict.fromkeys(("sm_80", "sm_87"), _A100),
+    "sm_86": _ADA._replace(has_fp8=False),
+    **dict.fromkeys(("sm_89", "sm_120", "sm_121"), _ADA),
+    **dict.fromkeys(("sm_90", "sm_100", "sm_103", "sm_110"), _HOPPER),
+    **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), _CDNA),
+    "interpreter": _HOPPER._replace(has_fp8=False),
 }
-_ANY = Tiles(Tile(64, 32, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 8, 1), False, 256, **_UNPIPELINED)
+IN_USE: dict[str, Tiles] = {}  # each is read once, so that a row's bits stay the same in a process
 
 
 def tiles_for(architecture: str) -> Tiles:
-    return _TILES.get(architecture, _ANY)
+    """With what `indexcache tune` has stored."""
+    if architecture not in IN_USE:
+        tuned: dict[str, Any] = tuning.stored_tiles(architecture)
+        IN_USE[architecture] = default_tiles(architecture)._replace(**tuned)
+    return IN_USE[architecture]
+
+
+def default_tiles(architecture: str) -> Tiles:
+    return DEFAULTS.get(architecture, _ANY)

@@ -1,0 +1,108 @@
+"""Launching a kernel, and the forms in which the kernels take their arguments."""
+
+import warnings
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from indexcache.backends.interface import BuildError
+from indexcache.cache.keys import Keys
+
+TYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.int8: tl.int8,
+}
+SCRATCH_BYTES = 128 << 20  # for the scores of `select`, and for the weights of attention
+_MAX_FIXED_PAGE = 256
+
+Arguments = tuple[Any, ...]
+
+
+class Plan:
+    """A kernel with its compile-time constants. Launchers cache these, since they depend only on a model's sizes."""
+
+    def __init__(
+        self, kernel: Any, architecture: str, *, warps: int, stages: int = 1, fuse: bool = True, **constants: Any
+    ) -> None:
+        self.kernel = kernel
+        self.options = {**constants, "num_warps": warps, "num_stages": stages, "enable_fp_fusion": fuse}
+        if architecture.startswith("sm_"):
+            # Left to itself, the assembler spills a few registers to fit one more block. A block may have 65,536.
+            self.options["maxnreg"] = min(255, 2048 // warps)
+        self._failure: str | None = None
+
+    def launch(self, programs: int, like: Tensor, *arguments: Any) -> None:
+        """Runs on the device of `like`. A kernel that would not build is not tried again."""
+        if self._failure is not None:
+            raise BuildError(self._failure)
+        run = self.kernel[(programs,)]
+        try:
+            if like.is_cpu:
+                with warnings.catch_warnings():  # the interpreter's NumPy warns of the infinities that kernels rely on
+                    warnings.simplefilter("ignore")
+                    run(*arguments, **self.options)
+            elif like.is_cuda and like.get_device() != torch.cuda.current_device():
+                with torch.cuda.device(like.device):
+                    run(*arguments, **self.options)
+            else:
+                run(*arguments, **self.options)
+        except Exception as error:  # the compiler, the C compiler and the driver each raise types of their own
+            failure = BuildError.describe(f"Triton's {self.kernel.__name__} kernel", error)
+            if not like.is_cpu:  # nothing is built for the interpreter, so the fault may be this call's alone
+                self._failure = failure
+            raise BuildError(failure) from error
+
+
+def probe(architecture: str, device: torch.device) -> None:
+    """Builds, loads and launches the smallest of kernels, without waiting for the device."""
+    out = torch.empty(1, dtype=torch.int32, device=device)
+    Plan(trial, architecture, warps=1).launch(1, out, out)
+
+
+@triton.jit
+def trial(out):  # type: ignore[no-untyped-def]
+    tl.store(out, 1)
+
+
+def strided(tensor: Tensor | None) -> Arguments | None:
+    """The address and the strides, as one argument."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def growing_rows(tensor: Tensor) -> Arguments:
+    """For a tensor whose rows may grow with the context. keys.py says why their strides stay out of the tuple."""
+    *outer, column = tensor.stride()
+    return (tensor, column), *outer
+
+
+def cache_arguments(keys: Keys) -> Arguments:
+    """The kernels' `requests`, `pages`, `table`, `table_stride` and `length`, as keys.py reads them."""
+    table, (pages, tokens) = keys.table, keys.pages.shape[:2]
+    if table is None:
+        return None, pages_argument(keys), None, 0, tokens
+    (requests, width), (row_stride, column_stride) = table.shape, table.stride()
+    lookup = table, column_stride, 2 * requests + 1, 2 * pages + 1, 2 * tokens + 1
+    return strided(keys.requests), pages_argument(keys), lookup, row_stride, width * tokens
+
+
+def pages_argument(keys: Keys) -> Arguments:
+    pages, strides = keys.pages, keys.pages.stride()
+    if keys.format is not None:
+        return pages, strides[0], pages.shape[2] - keys.scale_bytes, 0, 1
+    return pages, strides[0], strides[1], strides[2] if len(strides) == 4 else 0, strides[-1]
+
+
+def fixed_page(keys: Keys) -> int:
+    """PAGE: a page's tokens if they are an engine's usual number, and otherwise 0, for the kernel to be told them."""
+    tokens = 0 if keys.table is None else keys.pages.shape[1]
+    return tokens if tokens <= _MAX_FIXED_PAGE and tokens.bit_count() == 1 else 0
+
+
+def power_of_two(size: int, minimum: int = 16) -> int:
+    return max(minimum, 1 << (size - 1).bit_length())
