@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from indexcache import ops
-from indexcache.ops import arguments
+from indexcache.ops import arguments, attention
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
-_FORMATS = {656: "fp8_ds_mla", 584: "fp8_v4"}
+_FORMATS = {656: "fp8_ds_mla", 584: "fp8_v4", 528: "fp8_v41", 288: "nvfp4_v41"}
 _COLD = 2.0**40  # at this factor on the logits, their log-sum-exp is their maximum to the last bit
 
 
@@ -26,8 +26,11 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From `q` [T,H,D], `kv` [S,1,D] and `indices` [T,1,K]: `out` [T,H,d_v], `max_logits` and `lse` [T,H]."""
     rows, chosen = _one_head("kv", kv, 3), _first(_one_head("indices", indices, 3), topk_length)
-    out, lse = ops.sparse_attention(q, rows, chosen, scale=sm_scale, v_dim=d_v, sink=attn_sink)
-    max_logits = ops.sparse_attention(q, rows, chosen, scale=sm_scale * _COLD, v_dim=1)[1] / _COLD
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, kv, attn_sink)):
+        out, lse = ops.sparse_attention(q, rows, chosen, scale=sm_scale, v_dim=d_v, sink=attn_sink)
+        max_logits = ops.sparse_attention(q, rows, chosen, scale=sm_scale * _COLD, v_dim=1)[1] / _COLD
+    else:
+        out, lse, max_logits = attention.with_max_logits(q, rows, chosen, scale=sm_scale, v_dim=d_v, sink=attn_sink)
     return out, max_logits, lse.where(lse != -math.inf, math.inf)
 
 
@@ -63,7 +66,7 @@ def flash_mla_with_kvcache(
     def attend(name: str, cache: Tensor, slots: Any, length: Tensor | None, sink: Tensor | None) -> Any:
         pages = _one_head(name, cache, 4)
         if is_fp8_kvcache and (pages.element_size() != 1 or pages.shape[2] not in _FORMATS):
-            raise ValueError(f"{name} must have 656 or 584 bytes a token, since is_fp8_kvcache is set")
+            raise ValueError(f"{name} must have 656, 584, 528 or 288 bytes a token, since is_fp8_kvcache is set")
         pages, format = (pages.view(torch.uint8), _FORMATS[pages.shape[2]]) if is_fp8_kvcache else (pages, None)
         in_order = torch.arange(len(pages), dtype=torch.int32, device=pages.device).expand(len(q), -1)
         rows = ops.PagedCache(pages, in_order, format)
