@@ -8,27 +8,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from indexcache import ops
 from indexcache.bench.inputs import PAGE, AttentionInputs, IndexerInputs
 from indexcache.bench.timing import Contenders, Setting
 
 
-def select_peers(setting: Setting, top_k: int) -> Contenders:
-    """Each scores in FP8, and torch selects."""
+def score_peers(setting: Setting) -> Contenders:
+    """Each scores in FP8. For one query, DeepGEMM runs its decode kernel."""
 
     def vllm(x: IndexerInputs) -> Tensor:
         rows, keys = len(x.q), len(x.k)
         lengths, table = torch.full((rows,), keys, dtype=torch.int32), x.fp8.block_table.repeat(rows, 1)
         score = _vllm_ops().fp8_paged_mqa_logits_cpu
-        scores = score(x.q_e4m3, x.fp8.pages.flatten(1), x.weights, lengths, table, PAGE, keys)
-        return scores.topk(top_k, sorted=False).indices
+        return score(x.q_e4m3, x.fp8.pages.flatten(1), x.weights, lengths, table, PAGE, keys)
 
     def deep_gemm(x: IndexerInputs) -> Tensor:
-        starts = x.q.new_zeros(len(x.q), dtype=torch.int32)
-        score = importlib.import_module("deep_gemm").fp8_mqa_logits
-        scores = score(x.q_e4m3, x.k_e4m3, x.weights, starts, starts + len(x.k), clean_logits=False)
-        return scores.topk(top_k, sorted=False).indices
+        library, (rows, keys) = importlib.import_module("deep_gemm"), (len(x.q), len(x.k))
+        if rows > 1:
+            starts, ends = (_filled(rows, value, setting.device) for value in (0, keys))
+            return library.fp8_mqa_logits(x.q_e4m3, x.k_e4m3, x.weights, starts, ends, clean_logits=False)
+        lengths, pages = _filled(1, keys, setting.device)[None], x.fp8.pages[:, :, None]
+        inputs = x.q_e4m3[None], pages, x.weights, lengths, x.fp8.block_table
+        return library.fp8_paged_mqa_logits(*inputs, schedule(keys), keys, clean_logits=False)
+
+    @functools.cache
+    def schedule(keys: int) -> Tensor:
+        """An engine makes it once for all of a step's layers."""
+        library, lengths = importlib.import_module("deep_gemm"), _filled(1, keys, setting.device)[None]
+        return library.get_paged_mqa_logits_metadata(lengths, PAGE, library.get_num_sms())
 
     return _installed(setting, {"vLLM": vllm, "DeepGEMM": deep_gemm})
+
+
+def select_peers(setting: Setting, top_k: int) -> Contenders:
+    """vLLM's CPU build selects with torch. DeepGEMM has no top-k, and is given ours, since torch's would slow it."""
+    scorers = score_peers(setting)
+    peers: Contenders = {}
+    if "vLLM" in scorers:
+        peers["vLLM"] = lambda x: scorers["vLLM"](x).topk(top_k, sorted=False).indices
+    if "DeepGEMM" in scorers:
+        peers["DeepGEMM + our top-k"] = lambda x: ops.topk(scorers["DeepGEMM"](x), top_k)
+    return peers
 
 
 def topk_peers(setting: Setting, top_k: int) -> Contenders:
@@ -56,8 +76,18 @@ def attention_peers(setting: Setting, size: int, scale: float) -> Contenders:
         return out
 
     def flash_mla(x: AttentionInputs) -> Tensor:
-        attend = importlib.import_module("flash_mla").flash_mla_sparse_fwd
-        return attend(x.q, x.kv[:, None], x.indices[:, None], scale, 512)[0]
+        """For one query, its decode kernel, which reads only FP8 pages."""
+        library = importlib.import_module("flash_mla")
+        if len(x.q) > 1:
+            return library.flash_mla_sparse_fwd(x.q, x.kv[:, None], x.indices[:, None], scale, 512)[0]
+        options = {"softmax_scale": scale, "is_fp8_kvcache": True, "indices": x.slots[None]}
+        pages = x.fp8.pages[:, :, None]
+        return library.flash_mla_with_kvcache(x.q[None], pages, None, None, 512, schedule(), **options)[0][0]
+
+    @functools.cache
+    def schedule() -> Any:
+        """FlashMLA fills it at the first call, and an engine keeps it for a step's other layers."""
+        return importlib.import_module("flash_mla").get_mla_metadata()[0]
 
     return _installed(setting, {"FlashMLA": flash_mla, **({"vLLM": vllm} if size == 512 else {})})
 
@@ -76,6 +106,11 @@ def _installed(setting: Setting, peers: Contenders) -> Contenders:
         for name, run in peers.items()
         if _HOMES[name][0] == setting.device.type and importlib.util.find_spec(_HOMES[name][1])
     }
+
+
+@functools.cache
+def _filled(count: int, value: int, device: torch.device) -> Tensor:
+    return torch.full((count,), value, dtype=torch.int32, device=device)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from torch import Tensor
 OURS = "indexcache"
 STOCK = "stock transformers"
 MM = "torch.mm"
+_SHORT_CALL = 1e-3  # seconds; below this, the host's time would show
 
 Contenders = dict[str, Callable[..., Any]]
 
@@ -67,6 +68,18 @@ class Setting:
                 calls += count
         return {name: statistics.median(values[1:]) for name, values in times.items()}  # the first round warms up
 
+    def race_kernels(self, contenders: Contenders, inputs: Sequence[Any]) -> dict[str, float]:
+        """As `race`, for calls that change nothing. Short ones replay CUDA graphs, as an engine's decode steps do."""
+        seconds = self.race(contenders, inputs)
+        if self.device.type != "cuda" or min(seconds.values()) > _SHORT_CALL:
+            return seconds
+        graphs = {name: _capture(run, inputs) for name, run in contenders.items() if name != MM}
+        replays = {name: _replayer(graph) for name, graph in graphs.items() if graph is not None}
+        return {
+            **{name if name in (MM, *replays) else f"{name}, eager": eager for name, eager in seconds.items()},
+            **{name: total / len(inputs) for name, total in self.race(replays, [None]).items()},
+        }
+
     def contest(
         self, result: Result, contenders: Contenders, inputs: Sequence[Any], error: Callable[[Any], float]
     ) -> list[Result]:
@@ -80,13 +93,31 @@ class Setting:
                 result.skipped[name] = f"{type(failure).__name__}: {failure}".splitlines()[0][:80]
                 del contenders[name]
         if result.flops is None:
-            result.seconds = self.race(contenders, inputs)
+            result.seconds = self.race_kernels(contenders, inputs)
             return [result]
         size = 128 if self.quick else 2048 if self.device.type == "cpu" else 8192
         a, b = self.randn(size, size), self.randn(size, size)
-        result.seconds = self.race({MM: lambda _: a @ b, **contenders}, inputs)
+        result.seconds = self.race_kernels({MM: lambda _: a @ b, **contenders}, inputs)
         result.mm_rate = 2 * size**3 / result.seconds.pop(MM)
         return [result]
+
+
+def _capture(run: Callable[[Any], Any], inputs: Sequence[Any]) -> torch.cuda.CUDAGraph | None:
+    """One call for each input. None for a call that waits for the device, which a graph cannot hold."""
+    for x in inputs:
+        run(x)  # whatever is compiled or cached at first use
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph):
+            for x in inputs:
+                run(x)
+    except RuntimeError:
+        return None
+    return graph
+
+
+def _replayer(graph: torch.cuda.CUDAGraph) -> Callable[[Any], None]:
+    return lambda _: graph.replay()
 
 
 def crossover(lengths: Sequence[float], gains: Sequence[float]) -> float | None:

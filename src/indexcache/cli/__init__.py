@@ -22,6 +22,7 @@ _COMMANDS = {
     "distill": "distill",
     "bench": "bench",
     "check": "check",
+    "tune": "tune",
     "info": "info",
 }
 

@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace | None = None) -> dict[str, Any]:
             }
             for device in devices
         },
+        "tuning": _tuning(),
     }
 
 
@@ -57,6 +58,8 @@ def render(report: dict[str, Any]) -> str:
         parts.append(f"Back ends for {device} tensors (* is chosen, as the first available):\n{text.table(rows, 3)}")
         if choice["kernels"]:
             parts.append(text.table([["", *pair] for pair in choice["kernels"].items()], 3))
+    if tuning := _render_tuning(report["tuning"]):
+        parts.append(tuning)
     return "\n\n".join(parts)
 
 
@@ -67,6 +70,38 @@ def machine(report: dict[str, Any], device: str = "cpu") -> str:
         return f"{choice['backends'][choice['chosen']]}, torch {report['torch']}"
     kernels = f"native {report['instruction_set']} kernels" if report["instruction_set"] else "the PyTorch reference"
     return f"{report['processor']}, {report['threads']} threads, {kernels}, torch {report['torch']}"
+
+
+def _tuning() -> dict[str, Any]:
+    from indexcache.backends.triton import tuning
+
+    try:
+        stored, error = tuning.read(), None
+    except (ValueError, OSError) as failure:
+        stored, error = {}, str(failure)
+    architectures = {
+        name: {
+            **entry._asdict(),
+            "tiles": {kind: tile._asdict() for kind, tile in entry.tiles.items()},
+            "applies": entry.triton == tuning.triton_release(),
+        }
+        for name, entry in stored.items()
+    }
+    return {"file": str(tuning.path()), "error": error, "architectures": architectures}
+
+
+def _render_tuning(tuning: dict[str, Any]) -> str:
+    lines = [f"Tuned tiles are not used: {tuning['error']}"] if tuning["error"] else []
+    for name, entry in tuning["architectures"].items():
+        stale = "" if entry["applies"] else "; not used with this Triton, so run `indexcache tune` again"
+        lines.append(
+            f"Tiles for {name}, tuned on {entry['device']} with Triton {entry['triton']} ({tuning['file']}{stale}):"
+        )
+        rows = [
+            ["", kind, ", ".join(f"{n} {what}" for what, n in tile.items())] for kind, tile in entry["tiles"].items()
+        ]
+        lines.append(text.table(rows, 3) if rows else "  the defaults were the fastest")
+    return text.printable("\n".join(lines))
 
 
 def _processor() -> str:
