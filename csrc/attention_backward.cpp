@@ -15,7 +15,7 @@ struct AttentionBackwardCall {
   Tensor out, grad_out;    // [B,T,H,v_dim]
   Tensor lse, grad_lse;    // fp32 [B,T,H]
   Tensor grad_q;           // fp32 or bf16
-  Tensor grad_k, grad_v;   // fp32 zeros, with rows padded to kMaxLanes; the second only with `v`
+  Tensor grad_k, grad_v;   // fp32 zeros, with rows padded to kStrip; the second only with `v`
   Tensor grad_sink;        // fp32 [B,T,H]: each query's part, if there is a sink
   double scale;
 
@@ -34,21 +34,24 @@ class AttentionBackward {
         call_(call),
         head_dim_(call.q.size[3]),
         v_dim_(call.out.size[3]),
-        sums_stride_(round_up(head_dim_, kMaxLanes)),
+        widest_(std::max(head_dim_, v_dim_)),
+        sums_stride_(round_up(head_dim_, kStrip)),
         method_(Method::choose(kernels_, call.q.size[2] / call.k.size[2], is_bf16(call))),
-        rounds_(runtime, method_, call.q, call.indices.size[3], 2, std::max(head_dim_, v_dim_)),
+        rounds_(runtime, {call.q.size[0], call.q.size[1], call.k.size[2]},
+                SlotSize::of(method_, call.indices.size[3], 2, widest_)),
         workers_(rounds_.workers()),
         keys_(runtime, workers_, method_, call.k, head_dim_),
         values_(runtime, workers_, method_, call.values(), v_dim_),
-        panels_(runtime.reserve<char>(2 * workers_, method_.panel_bytes(std::max(head_dim_, v_dim_)))),
+        panels_(runtime.reserve<char>(2 * workers_, method_.panel_bytes(widest_))),
         dots_(runtime.reserve<float>(2 * workers_, method_.grid_room(method_.stretch))),
         constants_(runtime.reserve<float>(workers_, 3 * method_.period)),
         widened_(runtime.reserve<float>(2 * workers_, round_up(v_dim_, kMaxLanes))),
+        scratch_(runtime.reserve<float>(workers_, method_.scratch_floats())),
         sums_(runtime.reserve<float>(workers_, method_.heads * sums_stride_)) {}
 
   void run() const {
     rounds_.run([&](int64_t worker, Reader reader, const Slot& slot) { read(worker, reader, slot); },
-                [&](const Rounds::Owned& owned) { update(owned); });
+                [&](const Owned& owned) { update(owned); });
   }
 
  private:
@@ -60,8 +63,8 @@ class AttentionBackward {
     for_each_listed(call_.indices, reader, call_.k.size[1], [&](int64_t, int32_t at) { slot.positions[count++] = at; });
     slot.count = count;
 
-    const HeadRows q = rounds_.heads(slot, kQueries, head_dim_, panels_[2 * worker]);
-    const HeadRows grad_out = rounds_.heads(slot, kOutputs, v_dim_, panels_[2 * worker + 1]);
+    const HeadRows q = heads(slot, kQueries, panels_[2 * worker]);
+    const HeadRows grad_out = heads(slot, kOutputs, panels_[2 * worker + 1]);
     method_.load(call_.q, reader, q);
     method_.load(call_.grad_out, reader, grad_out);
     const SoftmaxConstants constants = load_constants(worker, reader);
@@ -77,9 +80,9 @@ class AttentionBackward {
       products.dots(q, keys, grid, key_dots);
       products.dots(grad_out, keys_hold_values ? keys : values, grid, value_dots);
       kernels_.backward->softmax_step(constants, grid, key_dots, value_dots);
-      rounds_.keep(key_dots, first, grid.rows, slot, kQueries);
-      rounds_.keep(value_dots, first, grid.rows, slot, kOutputs);
-      products.add_to_heads(key_dots, keys, grid, head_dim_, rounds_.scratch(worker), sums);
+      method_.keep(key_dots, grid, first, slot.weights[kQueries]);
+      method_.keep(value_dots, grid, first, slot.weights[kOutputs]);
+      products.add_to_heads(key_dots, keys, grid, head_dim_, scratch_[worker], sums);
     }
 
     for (int64_t head = 0; head < method_.heads; ++head)
@@ -120,23 +123,28 @@ class AttentionBackward {
                                   widen(call_.grad_out, grad_out, widened_[2 * worker + 1]), v_dim_);
   }
 
-  void update(const Rounds::Owned& owned) const {
-    const Weighted as_key = {rounds_.heads(owned.slot, kQueries, head_dim_), owned.slot.weights[kQueries]};
-    const Weighted as_value = {rounds_.heads(owned.slot, kOutputs, v_dim_), owned.slot.weights[kOutputs]};
-    if (!call_.v.data) return rounds_.add(owned, call_.grad_k, as_key, as_value);
-    rounds_.add(owned, call_.grad_k, as_key);
-    rounds_.add(owned, call_.grad_v, as_value);
+  void update(const Owned& owned) const {
+    const Weighted as_key = {heads(owned.slot, kQueries, nullptr), owned.slot.weights[kQueries]};
+    const Weighted as_value = {heads(owned.slot, kOutputs, nullptr), owned.slot.weights[kOutputs]};
+    float* scratch = scratch_[owned.worker];
+    if (!call_.v.data) return owned.add(method_, call_.grad_k, scratch, as_key, as_value);
+    owned.add(method_, call_.grad_k, scratch, as_key);
+    owned.add(method_, call_.grad_v, scratch, as_value);
+  }
+
+  HeadRows heads(const Slot& slot, Term term, char* panels) const {
+    return {slot.heads[term], panels, method_.heads, term == kQueries ? head_dim_ : v_dim_, method_.row_bytes(widest_)};
   }
 
   const Kernels& kernels_;
   const AttentionBackwardCall& call_;
-  const int64_t head_dim_, v_dim_, sums_stride_;
+  const int64_t head_dim_, v_dim_, widest_, sums_stride_;
   const Method method_;
   const Rounds rounds_;
   const int64_t workers_;
   const ListedRows keys_, values_;
   const Slots<char> panels_;
-  const Slots<float> dots_, constants_, widened_, sums_;
+  const Slots<float> dots_, constants_, widened_, scratch_, sums_;
 };
 
 void sparse_attention_backward(Runtime& runtime, const AttentionBackwardCall& call) {

@@ -19,57 +19,62 @@ struct Slot {
   char *weights[2], *heads[2];
 };
 
+// What a slot has room for.
+struct SlotSize {
+  int64_t listed, terms;
+  int64_t weight_bytes, head_bytes;  // of each term
+
+  // For the products, with heads of up to `columns`.
+  static SlotSize of(const Method& method, int64_t listed, int64_t terms, int64_t columns) {
+    return {listed, terms, method.grid_room(listed) * method.operand_bytes, method.heads * method.row_bytes(columns)};
+  }
+};
+
+// Some of the rows that a task owns, of one slot.
+struct Owned {
+  static constexpr int64_t kMax = 1152;
+
+  int64_t worker;
+  Reader reader;
+  const Slot& slot;
+  const int32_t* places;  // in the slot's list
+  int64_t count;
+
+  // Points `out` at them in a gradient [B,S,G,padded columns].
+  void find(const Tensor& gradient, float** out) const {
+    char* first = gradient.at(reader.batch, 0, reader.group);
+    const int64_t step = gradient.step(1);
+    for (int64_t i = 0; i < count; ++i) out[i] = (float*)(first + slot.positions[places[i]] * step);
+  }
+
+  // Adds weighted heads to them.
+  void add(const Method& method, const Tensor& gradient, float* scratch, Weighted first, Weighted second = {}) const {
+    float* rows[kMax];
+    find(gradient, rows);
+    const int64_t most = 2 * method.stretch;  // so that the weights stay in cache from one strip to the next
+    for (int64_t i = 0; i < count; i += most)
+      method.products.add_to_rows({rows + i, places + i, std::min(most, count - i), method.pitch, first, second},
+                                  scratch);
+  }
+};
+
 class Rounds {
  public:
-  // For `q` [B,T,H,D]. A slot lists up to `listed` rows, and has `terms` sets of heads of up to `columns`.
-  Rounds(Runtime& runtime, const Method& method, const Tensor& q, int64_t listed, int64_t terms, int64_t columns)
+  // `readers` says how many there are along each axis.
+  Rounds(Runtime& runtime, Reader readers, SlotSize size)
       : runtime_(runtime),
-        method_(method),
-        queries_(q.size[1]),
-        rows_(q.size[0] * q.size[1]),
-        groups_(q.size[2] / method.heads),
-        terms_(terms),
-        head_stride_(method.row_bytes(columns)),
-        round_(choose_round(listed)),
+        queries_(readers.query),
+        rows_(readers.batch * readers.query),
+        groups_(readers.group),
+        terms_(size.terms),
+        round_(choose_round(size)),
         owners_(choose_owners()),
-        workers_(runtime.workers(std::max(round_, owners_) * groups_)),
         counts_(runtime.reserve<int64_t>(round_ * groups_, 1)),
-        positions_(runtime.reserve<int32_t>(round_ * groups_, listed)),
-        weights_(runtime.reserve<char>(round_ * groups_ * terms, method.grid_room(listed) * method.operand_bytes)),
-        heads_(runtime.reserve<char>(round_ * groups_ * terms, method.heads * head_stride_)),
-        scratch_(runtime.reserve<float>(workers_, std::max(kStretchWords, 2 * method.heads) * kValueTile)) {}
+        positions_(runtime.reserve<int32_t>(round_ * groups_, size.listed)),
+        weights_(runtime.reserve<char>(round_ * groups_ * terms_, size.weight_bytes)),
+        heads_(runtime.reserve<char>(round_ * groups_ * terms_, size.head_bytes)) {}
 
-  int64_t workers() const { return workers_; }
-  float* scratch(int64_t worker) const { return scratch_[worker]; }  // as the products want it
-
-  HeadRows heads(const Slot& slot, int term, int64_t columns, char* panels = nullptr) const {
-    return {slot.heads[term], panels, method_.heads, columns, head_stride_};
-  }
-
-  // Rounds the weights of `count` rows, from the slot's `first` on, into it.
-  void keep(const float* weights, int64_t first, int64_t count, const Slot& slot, int term) const {
-    char* out = slot.weights[term] + first * method_.pitch * method_.operand_bytes;
-    method_.products.keep(weights, method_.grid(count), out);
-  }
-
-  // Some rows that a task owns: their places in a slot's list.
-  struct Owned {
-    int64_t worker;
-    Reader reader;
-    const Slot& slot;
-    const int32_t* places;
-    int64_t count;
-  };
-
-  // Adds weighted heads to those rows of `gradient`, fp32 [B,S,G,padded columns].
-  void add(const Owned& owned, const Tensor& gradient, Weighted first, Weighted second = {}) const {
-    float* rows[kOwnedAtOnce];
-    char* origin = gradient.at(owned.reader.batch, 0, owned.reader.group);
-    const int64_t step = gradient.step(1);
-    for (int64_t i = 0; i < owned.count; ++i) rows[i] = (float*)(origin + owned.slot.positions[owned.places[i]] * step);
-    method_.products.add_to_rows({rows, owned.places, owned.count, method_.pitch, first, second},
-                                 scratch_[owned.worker]);
-  }
+  int64_t workers() const { return runtime_.workers(std::max(round_, owners_) * groups_); }
 
   // Calls read(worker, reader, slot) in the first phase, and update(owned) in the second.
   template <class Read, class Update>
@@ -89,13 +94,11 @@ class Rounds {
 
  private:
   static constexpr int64_t kRoundBytes = 8 << 20;  // of slots, unless the threads need more readers than that holds
-  static constexpr int64_t kOwnedAtOnce = 384;
   static constexpr int kOwnerShift = 4;  // runs of 16 rows are dealt out in turn, which balances a causal mask
 
   // In queries.
-  int64_t choose_round(int64_t listed) const {
-    const int64_t term_bytes = listed * method_.pitch * method_.operand_bytes + method_.heads * head_stride_;
-    const int64_t fitting = kRoundBytes / groups_ / (4 * listed + terms_ * term_bytes);
+  int64_t choose_round(SlotSize size) const {
+    const int64_t fitting = kRoundBytes / groups_ / (4 * size.listed + terms_ * (size.weight_bytes + size.head_bytes));
     return std::min(rows_, round_up(std::max(fitting, ceil_div(2 * runtime_.threads, groups_)), runtime_.threads));
   }
 
@@ -118,11 +121,11 @@ class Rounds {
 
   template <class Update>
   void update_owned(int64_t worker, int64_t owner, Reader reader, const Slot& slot, Update update) const {
-    int32_t places[kOwnedAtOnce];
+    int32_t places[Owned::kMax];
     const int64_t listed = slot.count, mask = owners_ - 1;
     for (int64_t place = 0; place < listed;) {
       int64_t count = 0;
-      for (; place < listed && count < kOwnedAtOnce; ++place) {
+      for (; place < listed && count < Owned::kMax; ++place) {
         places[count] = place;
         count += (slot.positions[place] >> kOwnerShift & mask) == owner;
       }
@@ -131,12 +134,10 @@ class Rounds {
   }
 
   Runtime& runtime_;
-  const Method& method_;
-  const int64_t queries_, rows_, groups_, terms_, head_stride_, round_, owners_, workers_;
+  const int64_t queries_, rows_, groups_, terms_, round_, owners_;
   const Slots<int64_t> counts_;
   const Slots<int32_t> positions_;
   const Slots<char> weights_, heads_;
-  const Slots<float> scratch_;
 };
 
 }  // namespace ic

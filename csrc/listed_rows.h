@@ -31,8 +31,14 @@ struct Method {
 
   Grid grid(int64_t rows) const { return {rows, heads, pitch, period}; }
   int64_t grid_room(int64_t rows) const { return rows * pitch + period + 2 * kMaxLanes; }
-  int64_t row_bytes(int64_t columns) const { return round_up(columns, kMaxLanes) * operand_bytes; }
+  int64_t row_bytes(int64_t columns) const { return round_up(columns, kStrip) * operand_bytes; }
   int64_t panel_bytes(int64_t columns) const { return pitch * row_bytes(columns); }
+  int64_t scratch_floats() const { return std::max(kStretchWords, 2 * heads) * kValueTile; }  // for the products
+
+  // Rounds a grid to operands, as the rows from `first` on of `out`.
+  void keep(const float* weights, Grid grid, int64_t first, char* out) const {
+    products.keep(weights, grid, out + first * pitch * operand_bytes);
+  }
 
   // Copies a row as operands, padded with zero to `bytes`.
   void stage(Row row, int64_t bytes, char* out) const {
@@ -59,12 +65,14 @@ struct Method {
 // The first `columns` of the keys or the values: read in place where they are operands, and otherwise copied.
 class ListedRows {
  public:
-  ListedRows(Runtime& runtime, int64_t workers, const Method& method, const Tensor& tensor, int64_t columns)
+  // Rows may be read to a multiple of `column_unit`, and as far as the products read them.
+  ListedRows(Runtime& runtime, int64_t workers, const Method& method, const Tensor& tensor, int64_t columns,
+             int64_t column_unit = 1)
       : method_(method),
         tensor_(tensor),
         columns_(columns),
         in_place_(tensor.dtype == method.products.operand && tensor.stride[3] == 1 &&
-                  columns % method.products.column_unit == 0),
+                  columns % std::max(column_unit, method.products.column_unit) == 0),
         staged_(runtime.reserve<char>(workers, in_place_ ? 0 : method.stretch * method.row_bytes(columns))) {}
 
   // Points `out` at the rows at `positions`, a stretch at most.

@@ -5,6 +5,8 @@ namespace ic::IC_ISA::backward {
 
 constexpr int kTileRows = 6;
 
+IC_INLINE void add_to(float* total, F part) { store(total, load<F>(total) + part); }
+
 // For many heads, which lie along the lanes as in the forward pass.
 template <class Operand>
 struct ManyHeads {
@@ -90,7 +92,7 @@ template <int R, int V, class Out>
 IC_INLINE void add_tile(const F (&sums)[R][V], Out out) {
   IC_UNROLL for (int r = 0; r < R; ++r) {
     float* row = out(r);
-    IC_UNROLL for (int v = 0; v < V; ++v) store(row + v * kLanes, load<F>(row + v * kLanes) + sums[r][v]);
+    IC_UNROLL for (int v = 0; v < V; ++v) add_to(row + v * kLanes, sums[r][v]);
   }
 }
 
@@ -116,7 +118,7 @@ IC_INLINE void join_weights(float* weights, Grid grid) {
 
 template <class Operand>
 void add_to_heads(float* weights, const char* const* rows, Grid grid, int64_t columns, float* scratch, float* sums) {
-  const int64_t words = ceil_div(grid.rows, Operand::kPerWord), stride = round_up(columns, kMaxLanes);
+  const int64_t words = ceil_div(grid.rows, Operand::kPerWord), stride = round_up(columns, kStrip);
   // Tiles of nearly equal height, since a last one of one or two heads would not fill the pipes.
   const int64_t tiles = ceil_div(grid.heads, kTileRows), height = grid.heads / tiles, taller = grid.heads % tiles;
   join_weights<Operand>(weights, grid);

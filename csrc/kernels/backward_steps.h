@@ -35,27 +35,30 @@ inline void softmax_step(SoftmaxConstants constants, Grid grid, float* key_dots,
   }
 }
 
-inline void relu_step(ReluConstants constants, Grid grid, const float* grad_scores, float* scratch, float* dots) {
-  float* upstream = scratch;
-  for (int64_t row = 0; row < grid.rows; ++row)
-    for (int64_t head = 0; head < grid.pitch; head += kLanes)
-      store(upstream + row * grid.pitch + head, splat(grad_scores[row]));
-  pad(upstream, grid, 0);
-  const int64_t end = pad(dots, grid, 0);
+inline void relu_step(ReluConstants constants, Grid grid, Upstream upstream, float* scratch, float* dots) {
+  // A query's last store may run past its heads, and the next query's first overwrites that.
+  const int64_t heads = upstream.heads_per_query;
+  for (int64_t row = 0; row < grid.rows; ++row) {
+    const float* from = upstream.values + upstream.places[row];
+    float* to = scratch + row * grid.pitch;
+    for (int64_t query = 0; query < upstream.queries; ++query, from += upstream.stride, to += heads)
+      for (int64_t head = 0; head < heads; head += kLanes) store(to + head, splat(*from));
+  }
+  const int64_t end = pad(scratch, grid, 0);
 
   for (int64_t first = 0; first < grid.period; first += kLanes) {
     const F weight = load<F>(constants.weights + first), bias = load<F>(constants.bias + first);
-    F grad_weight{}, grad_bias{};
+    F sum{}, sum_times_dots{};
     for (int64_t i = first; i < end; i += grid.period) {
-      const F biased = load<F>(dots + i) + bias;
-      const F passed = biased > 0 ? load<F>(upstream + i) : F{};
-      const F grad_dot = passed * weight;
-      grad_weight = fma(passed, biased, grad_weight);
-      grad_bias += grad_dot;
-      store(dots + i, grad_dot);
+      // A row that only another query sees may have overflowed for this one.
+      const F gradient = load<F>(scratch + i), biased = gradient != 0 ? load<F>(dots + i) + bias : F{};
+      const F passed = biased > 0 ? gradient : F{};
+      sum += passed;
+      sum_times_dots = fma(passed, biased, sum_times_dots);
+      store(dots + i, passed * weight);
     }
-    store(constants.grad_weights + first, load<F>(constants.grad_weights + first) + grad_weight);
-    store(constants.grad_bias + first, load<F>(constants.grad_bias + first) + grad_bias);
+    add_to(constants.passed + first, sum);
+    add_to(constants.passed_times_dots + first, sum_times_dots);
   }
 }
 

@@ -12,15 +12,16 @@ from indexcache.backends import native
 from indexcache.backends.gradients import AttentionGradients, Outputs, ScoresGradients
 from indexcache.backends.interface import Attention, Indexer
 
-_ROW_UNIT = 16  # kMaxLanes: the kernels add to whole vectors
+_ROW_UNIT = 32  # kStrip: the kernels add to whole strips of a row
 _HUGE_PAGE = 2 << 20
 
 
 def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
-    q, k, weights = indexer.q, indexer.keys.pages, indexer.weights
+    q, k, weights = indexer.q, indexer.keys.pages, indexer.weights.float()
+    bias = None if indexer.bias is None else indexer.bias.float()
     grad_q, grad_k = _padded_zeros(q), _padded_zeros(k)
-    grad_weights, grad_bias = (weights.new_zeros(weights.shape, dtype=torch.float32) for _ in range(2))
-    inputs = native.describe(q, _grouped(k), weights, indexer.bias, indexer.candidates, scores, grad)
+    grad_weights, grad_bias = (weights.new_zeros(weights.shape) for _ in range(2))
+    inputs = native.describe(q, _grouped(k), weights, bias, indexer.candidates, scores, grad)
     native.call("index_scores_backward", inputs + native.describe(grad_q, _grouped(grad_k), grad_weights, grad_bias))
     return ScoresGradients(_unpadded(grad_q, q), _unpadded(grad_k, k), grad_weights, grad_bias)
 

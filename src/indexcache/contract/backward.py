@@ -92,7 +92,7 @@ def scores_of_random_inputs(run: Target) -> None:
         batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 7])
         keys, head_dim = rng.choice([1, 30, 201, 150 if run.emulated else 2300]), rng.choice([1, 2, 7, 16, 33, 80])
         groups = rng.choice([(), (), (1,), (2,), (3,)])
-        heads = math.prod(groups) * rng.choice([1, 2, 3, 4] if keys > 1000 else [1, 3, 9, 13, 16, 33])
+        heads = math.prod(groups) * rng.choice([1, 3, 17] if keys > 1000 else [1, 3, 9, 13, 16, 33, 70])
         leaves = {"q": _coarse((batch, queries, heads, head_dim)), "k": _coarse((batch, keys, *groups, head_dim))}
         leaves["weights"] = torch.randn(batch, queries, heads)
         if rng.random() < 0.5:
