@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends import native
-from indexcache.backends.gradients import AttentionGradients, Outputs, ScoresGradients
+from indexcache.backends.gradients import AttentionGradients, Outputs, ScoresGradients, with_group_axis
 from indexcache.backends.interface import Attention, Indexer
 
 _ROW_UNIT = 32  # kStrip: the kernels add to whole strips of a row
@@ -29,16 +29,15 @@ def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradie
 def sparse_attention(grads: Outputs, saved: Outputs, attention: Attention) -> AttentionGradients:
     q, keys, indices, scale, sink, v = attention
     k = keys.pages
-    indices = _grouped(indices).expand(-1, -1, keys.groups, -1)
+    indices = with_group_axis(indices).expand(-1, -1, keys.groups, -1)
     sink = None if sink is None else sink.float()
     grad_q = _empty(q, q.shape, torch.float32 if q.dtype == torch.float16 else q.dtype)
     grad_k = _padded_zeros(k)
     grad_v = None if v is None else _padded_zeros(v)
     sink_parts = None if sink is None else saved.lse.new_empty(saved.lse.shape)
 
-    packed = native.describe(q, _grouped(k), None if v is None else _grouped(v), indices, sink)
-    packed += native.describe(saved.out, grads.out, saved.lse, grads.lse)
-    packed += native.describe(grad_q, _grouped(grad_k), None if grad_v is None else _grouped(grad_v), sink_parts)
+    packed = native.describe(q, *map(_grouped, (k, v)), indices, sink, saved.out, grads.out, saved.lse, grads.lse)
+    packed += native.describe(grad_q, *map(_grouped, (grad_k, grad_v)), sink_parts)
     native.call("sparse_attention_backward", packed + struct.pack("=d", scale))
     return AttentionGradients(
         q=grad_q,
@@ -56,9 +55,8 @@ def attention_weights(attention: Attention, out: Tensor) -> None:
     native.call("attention_weights", packed + struct.pack("=d", scale))
 
 
-def _grouped(tensor: Tensor) -> Tensor:
-    """A view with a group axis."""
-    return tensor if tensor.dim() == 4 else tensor.unsqueeze(2)
+def _grouped(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else with_group_axis(tensor)
 
 
 def _padded_zeros(like: Tensor) -> Tensor:

@@ -51,6 +51,11 @@ class Kernels(Protocol):
     def sparse_attention(self, grads: Outputs, saved: Outputs, attention: Attention) -> AttentionGradients: ...
 
 
+def with_group_axis(tensor: Tensor) -> Tensor:
+    """A view of keys, values or indices that has one, as the kernels want them."""
+    return tensor if tensor.dim() == 4 else tensor.unsqueeze(2)
+
+
 @own_precision
 def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
     """A score of -inf is a constant, and passes none."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -118,39 +118,48 @@ def a_score_of_minus_infinity_passes_no_gradient(run: Target) -> None:
 
 
 @case
-def gradients_keep_their_bits(run: Target) -> None:
-    """On every run and any number of threads, and whatever a batch's other samples are."""
-    if _has_kernels(run):
-        _check_bits(run, torch.float32, heads=6, groups=(2,))
-        _check_bits(run, torch.bfloat16, heads=16, groups=())
+def attention_keeps_its_bits(run: Target) -> None:
+    for leaves, per_head in _two_samples(run, "kv"):
+        batch, queries, heads = per_head.shape
+        indices = torch.randint(-1, 90, (batch, queries, 20 if run.emulated else 300))
+        upstream, leaves["sink"] = [torch.randn_like(leaves["q"]), per_head], torch.randn(heads)
+        _check_bits(run, sparse_attention, leaves, upstream, indices=indices, scale=0.2)
 
 
-def _check_bits(run: Target, dtype: torch.dtype, heads: int, groups: tuple[int, ...]) -> None:
-    queries, k, thread_counts = (4, 20, [1]) if run.emulated else (23, 300, [1, 3, 16])
-    q, keys = torch.randn(2, queries, heads, 24).to(dtype), torch.randn(2, 90, *groups, 24).to(dtype)
-    per_head, sink = torch.randn(2, queries, heads), torch.randn(heads)
-    indices, candidates = torch.randint(-1, 90, (2, queries, k)), _candidates(2, queries, 90, 60)
-    grad_out, grad_scores = torch.randn_like(q), torch.randn(2, queries, 90)
+@case
+def scores_keep_their_bits(run: Target) -> None:
+    for leaves, per_head in _two_samples(run, "k"):
+        leaves |= {"weights": per_head, "bias": -per_head}
+        upstream = torch.randn(*per_head.shape[:2], 90)
+        _check_bits(run, index_scores, leaves, [upstream])
+        _check_bits(run, index_scores, leaves, [upstream[..., :60]], candidates=_candidates(*upstream.shape, 60))
 
-    def gradients_of(part: slice) -> list[Tensor]:
-        attending = {"q": q[part], "kv": keys[part], "sink": sink}
-        scoring = {"q": q[part], "k": keys[part], "weights": per_head[part], "bias": -per_head[part]}
-        upstream = grad_out[part], per_head[part]
-        found = [
-            _differentiate(run, sparse_attention, attending, upstream, indices=indices[part], scale=0.2),
-            _differentiate(run, index_scores, scoring, [grad_scores[part]]),
-            _differentiate(run, index_scores, scoring, [grad_scores[part, :, :60]], candidates=candidates[part]),
-        ]
-        return [gradient for by_name in found for gradient in by_name.values()]
 
-    whole = gradients_of(slice(None))
-    for count in thread_counts:
+def _two_samples(run: Target, keys_name: str) -> Iterator[tuple[Leaves, Tensor]]:
+    """Queries and 90 keys, and a number for each head. There are none for the PyTorch backward, whose bits may vary."""
+    if not _has_kernels(run) and type(run) is Target:  # a subclass brings kernels of its own
+        return
+    queries, shapes = 4 if run.emulated else 23, [(6, (2,), FLOATS[0]), (16, (), FLOATS[1]), (32, (), FLOATS[0])]
+    for heads, groups, dtype in shapes[: 1 if run.emulated else None]:
+        q, keys = torch.randn(2, queries, heads, 24), torch.randn(2, 90, *groups, 24)
+        yield {"q": q.to(dtype), keys_name: keys.to(dtype)}, torch.randn(2, queries, heads)
+
+
+def _check_bits(run: Target, op: Callable[..., Any], leaves: Leaves, upstream: list[Tensor], **options: Any) -> None:
+    """The same on every run and any number of threads, and whatever a batch's other samples are."""
+    whole = _differentiate(run, op, leaves, upstream, **options)
+    for count in [1] if run.emulated else [1, 3, 16]:
         with threads(count):
-            for again, first in zip(gradients_of(slice(None)), whole, strict=True):
-                expect_same(again, first, f"a gradient on {count} threads")
-    for alone, together in zip(gradients_of(slice(1, 2)), whole, strict=True):
-        if together.dim() > 1:  # the sink's is a sum over the batch
-            expect_same(alone, together[1:], "the gradient of a sample alone")
+            for name, again in _differentiate(run, op, leaves, upstream, **options).items():
+                expect_same(again, whole[name], f"the gradient of {name} on {count} threads")
+
+    def second_sample(value: Any) -> Any:
+        return value[1:] if isinstance(value, Tensor) and value.dim() > 1 else value
+
+    leaves, options = ({name: second_sample(x) for name, x in named.items()} for named in (leaves, options))
+    for name, alone in _differentiate(run, op, leaves, [x[1:] for x in upstream], **options).items():
+        if name != "sink":  # which is a sum over the batch
+            expect_same(alone, whole[name][1:], f"the gradient of {name} for a sample alone")
 
 
 def _differentiate(
