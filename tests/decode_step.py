@@ -15,11 +15,11 @@ from indexcache.backends.triton.runtime import Plan
 
 
 def pretend(monkeypatch, architecture, launch):
-    """CPU tensors take the path of a GPU's, and `launch(kernel, programs, *arguments, **options)` stands for Triton."""
+    """CPU tensors take the path of a GPU's, and `launch` stands for `Plan.launch`, where Triton takes over."""
     monkeypatch.setattr(cpu, "refusal", lambda device: "it takes CPU tensors")
     monkeypatch.setattr(triton, "refusal", lambda device: None)
     monkeypatch.setattr(triton, "architecture", lambda device: architecture)
-    monkeypatch.setattr(Plan, "launch", lambda plan, n, like, *rest: launch(plan.kernel, n, *rest, **plan.options))
+    monkeypatch.setattr(Plan, "launch", launch)
     assert backends.automatic(torch.device("cpu")) == "triton"
 
 
@@ -50,7 +50,7 @@ def make_ops(length=131_072, requests=4, fp8=True):
 
 
 if __name__ == "__main__":
-    pretend(pytest.MonkeyPatch(), "sm_80", lambda *arguments, **options: None)
+    pretend(pytest.MonkeyPatch(), "sm_80", lambda *arguments: None)
     for name, run in make_ops().items():
         run()
         print(f"{name:18} {1e6 * statistics.median(timeit.repeat(run, number=200, repeat=9)) / 200:5.1f}")

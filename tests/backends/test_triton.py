@@ -127,7 +127,7 @@ class TorchsKernels(TorchDispatchMode):
 @pytest.mark.parametrize(("length", "requests"), [(100, 1), (20_000, 1), (20_000, 8)])
 def test_a_decode_step_is_six_launches(length, requests, fp8, monkeypatch):
     launched = []
-    decode_step.pretend(monkeypatch, "sm_80", lambda kernel, *rest, **options: launched.append(kernel.__name__))
+    decode_step.pretend(monkeypatch, "sm_80", lambda plan, *rest: launched.append(plan.kernel.__name__))
 
     def watched(run, *arguments):
         with TorchsKernels(launched):

@@ -30,6 +30,11 @@ def choose(name: str | None, device: torch.device, work: Work | None = None) -> 
     return _UNNAMED[name]
 
 
+def unnamed(name: str) -> Backend:
+    """What `automatic` chose."""
+    return _UNNAMED[name]
+
+
 def automatic(device: torch.device, work: Work | None = None) -> str:
     for name in NAMES:
         if refusal(name, device, work) is None and (name != "triton" or not triton.is_interpreting(device)):

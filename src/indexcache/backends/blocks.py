@@ -27,7 +27,7 @@ def fill_scores(score: Score, indexer: Indexer, out: Tensor, scratch_bytes: int)
 def select_in_blocks(
     score: Score, topk: Topk, indexer: Indexer, best_first: bool, offset: int, out: Tensor, scratch_bytes: int
 ) -> None:
-    for part, chosen in selection_blocks(indexer, out, scratch_bytes):
+    for part, chosen in selection_blocks(indexer, indexer.columns, out, scratch_bytes):
         scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
         score(part, scores)
         if part.candidates is None:
@@ -38,9 +38,11 @@ def select_in_blocks(
             chosen.copy_((columns + offset).where(chosen >= 0, -1))
 
 
-def selection_blocks(indexer: Indexer, out: Tensor, scratch_bytes: int) -> Iterable[tuple[Indexer, Tensor]]:
-    """Parts of a call whose scores fit in `scratch_bytes`, each with its rows of `out`."""
-    return _blocks(indexer, out, scratch_bytes // max(4 * indexer.columns, _query_bytes(indexer)))
+def selection_blocks(
+    indexer: Indexer, columns: int, out: Tensor, scratch_bytes: int
+) -> Iterable[tuple[Indexer, Tensor]]:
+    """Parts of a call whose `columns` of scores fit in `scratch_bytes`, each with its rows of `out`."""
+    return _blocks(indexer, out, scratch_bytes // max(4 * columns, _query_bytes(indexer)))
 
 
 def aligned_rows(max_rows: int) -> int:
@@ -49,7 +51,8 @@ def aligned_rows(max_rows: int) -> int:
 
 
 def _blocks(indexer: Indexer, out: Tensor, max_rows: int) -> Iterable[tuple[Indexer, Tensor]]:
-    if out.shape[0] * out.shape[1] <= max_rows:
+    batch, queries, _ = out.shape
+    if batch * queries <= max_rows:
         return [(indexer, out)]  # slicing would take a decode step longer than its kernels do
     return ((indexer.part(*rows), out[rows]) for rows in row_blocks(out, aligned_rows(max_rows)))
 

@@ -1,5 +1,6 @@
 """Which kernel may serve which architecture and shape, as data; and the user's switch to turn one off."""
 
+import functools
 import os
 import sys
 from collections.abc import Container
@@ -43,7 +44,7 @@ class Work(NamedTuple):
     format: str | None = None  # of the cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gate:
     """Bars a kernel, or all of a back end's, where every condition that is given holds."""
 
@@ -57,16 +58,10 @@ class Gate:
 
     def bars(self, kernel: str, architecture: str, work: Work | None) -> bool:
         """Without `work`, whether it bars some call on this architecture."""
-        if not kernel.startswith(self.kernel) or self.kernel not in (kernel, kernel.partition(".")[0]):
+        if self.kernel not in (kernel, kernel.partition(".")[0]):
             return False
-        if self.architecture is not None and architecture not in self.architecture:
-            return False
-        return work is None or (
-            (self.k is None or work.k in self.k)
-            and (self.queries is None or work.queries in self.queries)
-            and (self.row_bytes is None or work.row_bytes in self.row_bytes)
-            and (self.format is None or work.format in self.format)
-        )
+        facts = {"architecture": architecture, **({} if work is None else work._asdict())}
+        return all(getattr(self, name, None) is None or fact in getattr(self, name) for name, fact in facts.items())
 
 
 _WIDE_ROWS = range(16385, sys.maxsize)
@@ -88,12 +83,7 @@ def concern(backend: str, work: Work | None) -> bool:
 
 
 def barred(kernel: str, architecture: str, work: Work | None) -> str | None:
-    if os.environ.get(DISABLE_VARIABLE) and kernel in _disabled():
-        return f"switched off by {DISABLE_VARIABLE}"
-    for gate in GATES:
-        if gate.bars(kernel, architecture, work):
-            return gate.why
-    return None
+    return _barred(kernel, architecture, work, os.environ.get(DISABLE_VARIABLE, ""), *GATES)
 
 
 def barred_outright(backend: str, architecture: str) -> str | None:
@@ -103,17 +93,7 @@ def barred_outright(backend: str, architecture: str) -> str | None:
 
 def refusal(backend: str, architecture: str, work: Work) -> str | None:
     """Why some step of the work has no kernel."""
-    for step in work.steps:
-        if step not in KERNELS[backend]:
-            return f"it has no {step} kernel"
-        reasons = []
-        for kernel in KERNELS[backend][step]:
-            if (why := barred(kernel, architecture, work)) is None:
-                break
-            reasons.append(f"{kernel}: {why}")
-        else:
-            return "; ".join(reasons)
-    return None
+    return _refusal(backend, architecture, work, os.environ.get(DISABLE_VARIABLE, ""), *GATES)
 
 
 def explain(backend: str, architecture: str) -> dict[str, str]:
@@ -125,8 +105,27 @@ def explain(backend: str, architecture: str) -> dict[str, str]:
     return states
 
 
-def _disabled() -> list[str]:
-    names = os.environ[DISABLE_VARIABLE].lower().replace(",", " ").split()
+# A decode step asks the same questions at every layer. These two take all that their answers depend on.
+@functools.lru_cache(1024)
+def _barred(kernel: str, architecture: str, work: Work | None, switches: str, *gates: Gate) -> str | None:
+    if kernel in _disabled(switches):
+        return f"switched off by {DISABLE_VARIABLE}"
+    return next((gate.why for gate in gates if gate.bars(kernel, architecture, work)), None)
+
+
+@functools.lru_cache(1024)
+def _refusal(backend: str, architecture: str, work: Work, switches: str, *gates: Gate) -> str | None:
+    for step in work.steps:
+        if step not in KERNELS[backend]:
+            return f"it has no {step} kernel"
+        reasons = {kernel: _barred(kernel, architecture, work, switches, *gates) for kernel in KERNELS[backend][step]}
+        if all(reasons.values()):
+            return "; ".join(f"{kernel}: {why}" for kernel, why in reasons.items())
+    return None
+
+
+def _disabled(switches: str) -> list[str]:
+    names = switches.lower().replace(",", " ").split()
     if unknown := [name for name in names if name not in _ALL and name not in KERNELS]:
         raise ValueError(f"{DISABLE_VARIABLE} names {unknown[0]!r}, but the kernels are {', '.join(_ALL)}")
     return [kernel for kernel in _ALL if kernel in names or kernel.partition(".")[0] in names]

@@ -164,7 +164,7 @@ def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None =
     name = backends.automatic(device, work)
     if name == "reference":
         return None
-    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.choose(None, device, work))
+    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.unnamed(name))
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:

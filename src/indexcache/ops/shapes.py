@@ -159,8 +159,7 @@ def _check_query_and_keys(q: Tensor, name: str, keys: Keys) -> tuple[int, int]:
     if keys.table is None:
         length, groups = _check_plain(q, name, keys)
     else:
-        _check_paged(q, name, keys, keys.table)
-        length, groups = keys.length, keys.groups
+        length, groups = _check_paged(q, name, keys, keys.table), keys.groups
     if groups == 0 or shape[-2] % groups:
         raise ValueError(f"{name} has {groups} groups, which must divide the {shape[-2]} heads of q")
     return length, groups
@@ -179,7 +178,8 @@ def _check_plain(q: Tensor, name: str, keys: Keys) -> tuple[int, int]:
     return found[len(batch)], found[-2] if is_grouped else 1
 
 
-def _check_paged(q: Tensor, name: str, keys: Keys, table: Tensor) -> None:
+def _check_paged(q: Tensor, name: str, keys: Keys, table: Tensor) -> int:
+    """Returns S."""
     if (head_dim := _check_pages(f"{name}.pages", keys, q)) != q.shape[-1]:
         raise ValueError(f"{name}.pages holds rows of {head_dim} elements, but the heads of q have {q.shape[-1]}")
     if keys.format is not None and FORMATS[keys.format].for_indexer != (name == "k"):
@@ -189,9 +189,11 @@ def _check_paged(q: Tensor, name: str, keys: Keys, table: Tensor) -> None:
     if table.dim() != 2 or (keys.requests is None and table.shape[0] != batch):
         wanted = batch if keys.requests is None else "requests"
         raise ValueError(f"block_table must have shape [{wanted}, pages], not {list(table.shape)}")
-    if keys.length > INT32_MAX:
-        raise ValueError(f"block_table spans {keys.length} positions, which must fit in int32")
-    _check_per_query("requests", keys.requests, q.shape[:-2], q)
+    if (length := keys.length) > INT32_MAX:
+        raise ValueError(f"block_table spans {length} positions, which must fit in int32")
+    if keys.requests is not None:
+        _check_per_query("requests", keys.requests, q.shape[:-2], q)
+    return length
 
 
 def _check_pages(name: str, keys: Keys, like: Tensor) -> int:
@@ -202,14 +204,15 @@ def _check_pages(name: str, keys: Keys, like: Tensor) -> int:
     _check_kind(name, pages, _FLOATS if format is None else (torch.uint8,), like)
     if pages.dim() not in (3, 4) or pages.shape[1] == 0:
         raise ValueError(f"{name} must be [N,P,row] or [N,P,G,D] with P at least 1, not {list(pages.shape)}")
+    head_dim = keys.head_dim
     if format is not None:
         if pages.dim() == 4:
             raise ValueError(f"format {format!r} cannot hold groups of keys, but {name} is {list(pages.shape)}")
-        if not keys.head_dim:
+        if not head_dim:
             raise ValueError(f"{name} has {pages.shape[2]} bytes a token; {format!r} has {FORMATS[format].token_bytes}")
-        if not pages[:1].is_contiguous():
+        if pages.stride()[1:] != (pages.shape[2], 1) and not pages[:1].is_contiguous():  # slicing is slow
             raise ValueError(f"{name} must have each page contiguous, since {format!r} is a layout of bytes")
-    return keys.head_dim
+    return head_dim
 
 
 def _check_values(v: Tensor, keys: Keys, like: Tensor) -> int:

@@ -1,7 +1,8 @@
 """Launching a kernel, and the forms in which the kernels take their arguments."""
 
+import functools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from indexcache.backends.interface import BuildError
+from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
 
 TYPES = {
@@ -76,32 +78,49 @@ def strided(tensor: Tensor | None) -> Arguments | None:
 
 
 def growing_rows(tensor: Tensor) -> Arguments:
-    """For a tensor whose rows may grow with the context. keys.py says why their strides stay out of the tuple."""
-    *outer, column = tensor.stride()
-    return (tensor, column), *outer
+    """For [B,T,*], whose rows may grow with the context. keys.py says why their strides stay out of the tuple."""
+    batch, query, column = tensor.stride()
+    return (tensor, column), batch, query
 
 
-def cache_arguments(keys: Keys) -> Arguments:
-    """The kernels' `requests`, `pages`, `table`, `table_stride` and `length`, as keys.py reads them."""
-    table, (pages, tokens) = keys.table, keys.pages.shape[:2]
+class Layout(NamedTuple):
+    """What a kernel is compiled for, of its keys."""
+
+    groups: int
+    format: str | None
+    scale_bytes: int
+    page: int  # PAGE: a page's tokens if they are an engine's usual number, and otherwise 0
+
+
+def cache_arguments(keys: Keys) -> tuple[Layout, Arguments]:
+    """The layout, and the kernels' `requests`, `pages`, `table`, `table_stride` and `length`, as keys.py reads them."""
+    pages, table, requests, format = keys
+    count, tokens, layout, strides = _describe_pages(pages.shape, pages.stride(), format, table is not None)
     if table is None:
-        return None, pages_argument(keys), None, 0, tokens
-    (requests, width), (row_stride, column_stride) = table.shape, table.stride()
-    lookup = table, column_stride, 2 * requests + 1, 2 * pages + 1, 2 * tokens + 1
-    return strided(keys.requests), pages_argument(keys), lookup, row_stride, width * tokens
+        return layout, (None, (pages, *strides), None, 0, tokens)
+    (rows, width), (row_stride, column_stride) = table.shape, table.stride()
+    lookup = table, column_stride, 2 * rows + 1, 2 * count + 1, 2 * tokens + 1
+    return layout, (strided(requests), (pages, *strides), lookup, row_stride, width * tokens)
 
 
-def pages_argument(keys: Keys) -> Arguments:
-    pages, strides = keys.pages, keys.pages.stride()
-    if keys.format is not None:
-        return pages, strides[0], pages.shape[2] - keys.scale_bytes, 0, 1
-    return pages, strides[0], strides[1], strides[2] if len(strides) == 4 else 0, strides[-1]
+def pages_argument(pages: Tensor, format: str | None = None) -> tuple[Layout, Arguments]:
+    """The layout, and the kernels' `pages` alone."""
+    _, _, layout, strides = _describe_pages(pages.shape, pages.stride(), format, False)
+    return layout, (pages, *strides)
 
 
-def fixed_page(keys: Keys) -> int:
-    """PAGE: a page's tokens if they are an engine's usual number, and otherwise 0, for the kernel to be told them."""
-    tokens = 0 if keys.table is None else keys.pages.shape[1]
-    return tokens if tokens <= _MAX_FIXED_PAGE and tokens.bit_count() == 1 else 0
+@functools.lru_cache(256)
+def _describe_pages(
+    shape: torch.Size, strides: tuple[int, ...], format: str | None, has_table: bool
+) -> tuple[int, int, Layout, tuple[int, ...]]:
+    """Their number, their tokens, their layout and their four strides."""
+    count, tokens = shape[:2]
+    page = tokens if has_table and tokens <= _MAX_FIXED_PAGE and tokens.bit_count() == 1 else 0
+    if format is not None:
+        scale_bytes = FORMATS[format].scale_bytes(FORMATS[format].head_dim(shape[2]))
+        return count, tokens, Layout(1, format, scale_bytes, page), (strides[0], shape[2] - scale_bytes, 0, 1)
+    groups, group_stride = (shape[2], strides[2]) if len(shape) == 4 else (1, 0)
+    return count, tokens, Layout(groups, None, 0, page), (strides[0], strides[1], group_stride, strides[-1])
 
 
 def power_of_two(size: int, minimum: int = 16) -> int:

@@ -34,8 +34,9 @@ def select(
     label_query,
     starts,
     ends,
-    lists,  # [rows, pieces, LIST_STRIDE], with one more piece if they are several; unused for up to LIST keys
-    arrivals,  # [rows] zeros; unused with one piece
+    # First a counter of arrivals for each row, which must be zero if it has several pieces. Then, with over LIST keys,
+    # [rows, lists, LIST_STRIDE]: a list for each row, followed by one for each piece if they are several.
+    scratch,
     out,  # [rows, k]
     queries,
     keys,
@@ -49,7 +50,7 @@ def select(
     begin = tl.minimum(tl.maximum(per_query(starts, batch, query, True, 0), 0), keys)
     end = tl.minimum(tl.maximum(per_query(ends, batch, query, True, keys), begin), keys)
     first, count = begin.to(tl.int32), (end - begin).to(tl.int32)
-    lists += row * tl.where(pieces > 1, pieces + 1, 1) * LIST_STRIDE
+    lists = scratch + tl.num_programs(0) // pieces + row * tl.where(pieces > 1, pieces + 1, 1) * LIST_STRIDE
     needs_list = (count > LIST) & (2 * k.to(tl.int64) <= LIST)
 
     is_mine, listed = piece == 0, tl.where(count > LIST, _UNLISTED, count)
@@ -60,7 +61,7 @@ def select(
         own = lists + (1 + piece) * LIST_STRIDE
         tl.store(own + LIST, _shortlist(source, first + skipped, tl.minimum(size, count - skipped), floor, own))
         tl.debug_barrier()  # every thread's entries are stored before one thread announces them
-        is_mine = tl.atomic_add(arrivals + row, 1, sem="acq_rel") == pieces - 1
+        is_mine = tl.atomic_add(scratch + row, 1, sem="acq_rel") == pieces - 1
         if is_mine:
             listed = _join(lists, pieces)
             listed = tl.where((listed < k) & (floor[0] > _NONE + 1), _UNLISTED, listed)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.triton import rows, runtime, writing
-from indexcache.backends.triton.runtime import Arguments, Plan, power_of_two, strided
+from indexcache.backends.triton.runtime import Arguments, Layout, Plan, power_of_two, strided
 from indexcache.cache import int8
-from indexcache.cache.keys import Keys
 
 _ELEMENTS = 2048  # that a program holds, unless one row has more
 MAX_WRITES = 8192  # for one launch, whose search for repeated slots grows with their square
@@ -18,13 +17,14 @@ MAX_WRITES = 8192  # for one launch, whose search for repeated slots grows with 
 def write_cache(
     architecture: str, pages: Tensor, slots: Tensor, values: Tensor, format: str | None, ue8m0: bool
 ) -> None:
-    keys, count = Keys(pages, format=format), slots.shape[0]
+    count = slots.shape[0]
     if count > MAX_WRITES:
         for part in zip(slots.split(MAX_WRITES), values.split(MAX_WRITES), strict=True):
             write_cache(architecture, pages, *part, format, ue8m0)
         return
-    plan, together = _writing(architecture, keys.groups, values.shape[-1], format, keys.scale_bytes, ue8m0)
-    inputs = runtime.pages_argument(keys), strided(slots), _rows_and_groups(values)
+    layout, destination = runtime.pages_argument(pages, format)
+    plan, together = _writing(architecture, layout, values.shape[-1], ue8m0)
+    inputs = destination, strided(slots), _rows_and_groups(values)
     plan.launch(math.ceil(count / together), pages, *inputs, count, pages.shape[1], pages.shape[0])
 
 
@@ -54,10 +54,9 @@ def _rows_and_groups(values: Tensor) -> Arguments:
 
 
 @functools.cache
-def _writing(
-    architecture: str, groups: int, head_dim: int, format: str | None, scale_bytes: int, ue8m0: bool
-) -> tuple[Plan, int]:
+def _writing(architecture: str, layout: Layout, head_dim: int, ue8m0: bool) -> tuple[Plan, int]:
     """And the rows of one program."""
+    groups, format, scale_bytes, _ = layout
     if format is None:
         kernel, width, constants = writing.write_floats, min(256, power_of_two(head_dim)), {"GROUPS": groups}
     else:

@@ -11,7 +11,7 @@ from indexcache.backends import blocks
 from indexcache.backends.interface import Indexer
 from indexcache.backends.triton import runtime, scores
 from indexcache.backends.triton.launch.rows import quantise_queries
-from indexcache.backends.triton.runtime import TYPES, Plan, growing_rows, power_of_two, strided
+from indexcache.backends.triton.runtime import TYPES, Layout, Plan, growing_rows, power_of_two, strided
 from indexcache.backends.triton.tiles import Tiles, tiles_for
 from indexcache.cache import int8
 
@@ -29,58 +29,53 @@ def index_scores(architecture: str, indexer: Indexer, out: Tensor) -> None:
 
 
 def score(architecture: str, indexer: Indexer, out: Tensor, arrivals: Tensor | None = None) -> None:
-    """Writes at least the scores that the queries see, and zeroes `arrivals`."""
-    q, keys, tiles = indexer.q, indexer.keys, tiles_for(architecture)
-    (batch, queries, heads, head_dim), groups, columns = q.shape, keys.groups, out.shape[-1]
-    if q.dtype == torch.float8_e4m3fn and not (tiles.has_fp8 and keys.format == "fp8"):
+    """Writes at least the scores that the queries see, and zeroes one of `arrivals` for each row."""
+    q, keys, weights, starts, ends, in_int8, bias, candidates = indexer
+    (layout, cache), tiles, columns = runtime.cache_arguments(keys), tiles_for(architecture), out.shape[-1]
+    if q.dtype == torch.float8_e4m3fn and not (tiles.has_fp8 and layout.format == "fp8"):
         q = q.bfloat16()
-    if indexer.int8:
-        operand, inputs = torch.int8, quantise_queries(architecture, q, indexer.weights, indexer.bias)
+    if in_int8:
+        operand, inputs = torch.int8, quantise_queries(architecture, q, weights, bias)
     else:
         operand, q = (q.dtype, q.view(torch.uint8)) if q.dtype == torch.float8_e4m3fn else (keys.operand(q), q)
-        inputs = strided(q), strided(indexer.weights), strided(indexer.bias), None, None
-    layout = keys.format, keys.scale_bytes, runtime.fixed_page(keys)
-    plan, tile_keys, max_queries = _plan(architecture, tiles, heads, groups, head_dim, operand, *layout)
+        inputs = strided(q), strided(weights), strided(bias), None, None
 
+    kinds = candidates is not None, keys.requests is not None
+    plan, programs, sizes = _schedule(architecture, tiles, layout, operand, q.shape, columns, *kinds)
+    listed = (None, 0, 0) if candidates is None else growing_rows(candidates)
+    plan.launch(programs, out, *inputs, strided(starts), strided(ends), *listed, *cache, out, arrivals, *sizes)
+
+
+@functools.lru_cache(256)
+def _schedule(
+    architecture: str,
+    tiles: Tiles,
+    layout: Layout,
+    operand: torch.dtype,
+    shape: torch.Size,
+    columns: int,
+    has_candidates: bool,
+    has_requests: bool,
+) -> tuple[Plan, int, tuple[int, ...]]:
+    """The plan, its programs, and the kernels' `queries`, `columns`, `block_queries` and `lanes`."""
+    batch, queries, heads, head_dim = shape
+    plan, tile_keys, max_queries = _plan(architecture, tiles, layout, operand, heads, head_dim)
     key_tiles = math.ceil(columns / tile_keys)
-    if indexer.candidates is not None:
+    if has_candidates:
         block_queries = 1
-    elif groups > 1 and keys.requests is None:
+    elif layout.groups > 1 and not has_requests:
         block_queries = max_queries  # a product costs the same with fewer
     else:
         # Larger blocks decode each key less often, and smaller ones fill the device.
         block_queries = max(1, min(max_queries, queries, batch * queries * key_tiles // (4 * tiles.programs)))
     query_blocks = batch * math.ceil(queries / block_queries)
     lanes = min(key_tiles, max(_MIN_LANES, 8 * tiles.programs // query_blocks))
-    plan.launch(
-        query_blocks * lanes,
-        out,
-        *inputs,
-        strided(indexer.starts),
-        strided(indexer.ends),
-        *((None, 0, 0) if indexer.candidates is None else growing_rows(indexer.candidates)),
-        *runtime.cache_arguments(keys),
-        out,
-        arrivals,
-        queries,
-        columns,
-        block_queries,
-        lanes,
-    )
+    return plan, query_blocks * lanes, (queries, columns, block_queries, lanes)
 
 
 @functools.cache
-def _plan(
-    architecture: str,
-    tiles: Tiles,
-    heads: int,
-    groups: int,
-    head_dim: int,
-    operand: torch.dtype,
-    format: str | None,
-    scale_bytes: int,
-    page: int,
-) -> _Scoring:
+def _plan(architecture: str, tiles: Tiles, layout: Layout, operand: torch.dtype, heads: int, head_dim: int) -> _Scoring:
+    groups, format, scale_bytes, page = layout
     tile = tiles.scores if groups == 1 else tiles.grouped_scores
     if operand == torch.float32:
         tile = tiles.fp32._replace(columns=tile.columns)

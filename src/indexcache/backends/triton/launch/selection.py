@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +15,7 @@ from indexcache.backends.triton.tiles import tiles_for
 
 _MIN_PIECE = 2048
 _LIST, _LIST_STRIDE, _MAX_PIECES = selection.LIST.value, selection.LIST_STRIDE.value, selection.MAX_PIECES.value
-
-
-class _Rows(NamedTuple):
-    scores: Tensor  # [B,T,S]
-    starts: Tensor | None
-    ends: Tensor | None
-    labels: Tensor | None  # [B,T,S]: what stands for each column in the result
-    pieces: int
-    arrivals: Tensor  # int32 [B*T], zero if there are several pieces
+_NO_LABELS = None, 0, 0
 
 
 def topk(
@@ -38,19 +29,23 @@ def topk(
 ) -> None:
     (batch, queries, keys), k = scores.shape, out.shape[-1]
     pieces = count_pieces(architecture, batch * queries, keys, gates.Work(("topk",), k, queries))
-    arrivals = out.new_zeros(batch * queries) if pieces > 1 else out.new_empty(1)
-    _select(architecture, _Rows(scores, starts, ends, None, pieces, arrivals), best_first, offset, out)
+    scratch = _new_scratch(out, batch * queries, keys, pieces)
+    if pieces > 1:
+        scratch[: batch * queries].zero_()
+    _select(architecture, scores, starts, ends, None, pieces, scratch, best_first, offset, out)
 
 
 def select(architecture: str, indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    columns, work = indexer.columns, gates.Work(("topk",), out.shape[-1], out.shape[1])
-    for part, chosen in blocks.selection_blocks(indexer, out, runtime.SCRATCH_BYTES):
+    (_, all_queries, k), columns = out.shape, indexer.columns
+    work = gates.Work(("topk",), k, all_queries)
+    for part, chosen in blocks.selection_blocks(indexer, columns, out, runtime.SCRATCH_BYTES):
         batch, queries, _ = chosen.shape
-        scores, arrivals = out.new_empty(batch, queries, columns, dtype=torch.float32), out.new_empty(batch * queries)
-        score(architecture, part, scores, arrivals)
-        bounds = (part.starts, part.ends) if part.candidates is None else (None, None)  # candidates' scores know them
         pieces = count_pieces(architecture, batch * queries, columns, work)
-        _select(architecture, _Rows(scores, *bounds, part.candidates, pieces, arrivals), best_first, offset, chosen)
+        scores = out.new_empty(batch, queries, columns, dtype=torch.float32)
+        scratch = _new_scratch(out, batch * queries, columns, pieces)
+        score(architecture, part, scores, arrivals=scratch)
+        starts, ends = (part.starts, part.ends) if part.candidates is None else (None, None)  # the scores know them
+        _select(architecture, scores, starts, ends, part.candidates, pieces, scratch, best_first, offset, chosen)
 
 
 def count_pieces(architecture: str, rows: int, keys: int, work: gates.Work) -> int:
@@ -61,34 +56,38 @@ def count_pieces(architecture: str, rows: int, keys: int, work: gates.Work) -> i
     return pieces if pieces > 1 else 2 if gates.barred("triton.topk_row", architecture, work) else 1
 
 
-def _select(architecture: str, rows: _Rows, best_first: bool, offset: int, out: Tensor) -> None:
-    (batch, queries, keys), k, pieces = rows.scores.shape, out.shape[-1], rows.pieces
-    count = batch * queries
-    lists = out.new_empty(count * (pieces + (pieces > 1)) * _LIST_STRIDE) if keys > _LIST else rows.arrivals
-    source, no_labels = growing_rows(rows.scores), (None, 0, 0)
-    labels = no_labels if rows.labels is None else growing_rows(rows.labels)
-    chosen = torch.empty_like(out) if best_first else out
-    _selecting(architecture).launch(
-        count * pieces,
-        out,
-        *source,
-        *(no_labels if best_first else labels),
-        strided(rows.starts),
-        strided(rows.ends),
-        lists,
-        rows.arrivals,
-        chosen,
-        queries,
-        keys,
-        pieces,
-        k,
-        0 if best_first else offset,
+def _new_scratch(like: Tensor, rows: int, keys: int, pieces: int) -> Tensor:
+    lists = 0 if keys <= _LIST else 1 if pieces == 1 else 1 + pieces
+    return like.new_empty(rows * (1 + lists * _LIST_STRIDE))
+
+
+def _select(
+    architecture: str,
+    scores: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    labels: Tensor | None,
+    pieces: int,
+    scratch: Tensor,
+    best_first: bool,
+    offset: int,
+    out: Tensor,
+) -> None:
+    """`labels` is as `scores`, and holds what stands for each column in the result."""
+    (batch, queries, keys), k = scores.shape, out.shape[-1]
+    rows, source, names = batch * queries, growing_rows(scores), _NO_LABELS if labels is None else growing_rows(labels)
+    plan, inputs, sizes = (
+        _selecting(architecture),
+        (strided(starts), strided(ends), scratch),
+        (queries, keys, pieces, k),
     )
-    if best_first:
-        together = tiles_for(architecture).sorted_together
-        _sorting(architecture, together).launch(
-            count * math.ceil(k / together), out, *source, *labels, chosen, out, queries, k, offset
-        )
+    if not best_first:
+        plan.launch(rows * pieces, out, *source, *names, *inputs, out, *sizes, offset)
+        return
+    chosen, together = torch.empty_like(out), tiles_for(architecture).sorted_together
+    plan.launch(rows * pieces, out, *source, *_NO_LABELS, *inputs, chosen, *sizes, 0)
+    programs = rows * math.ceil(k / together)
+    _sorting(architecture, together).launch(programs, out, *source, *names, chosen, out, queries, k, offset)
 
 
 @functools.cache
