@@ -35,14 +35,18 @@ class Positions:
         self.length = length
         self.max_past = self.counts.shape[1] - 1 - length  # a bound that is known without waiting for the device
 
-        edges = self.counts[:, -(length + 1) :]
-        steps = edges.diff()
-        self.past = edges[:, 0]  # [B]: the valid tokens before the first query
-        self.valid = steps > 0  # [B,T]: False for padding
-        # [B,T]: a query sees the positions from `starts` and before `ends`. A padding query sees none.
-        self.starts = (edges[:, 1:] - 1).where(steps > 1, 0).cummax(1).values
-        self.ends = edges[:, 1:].where(self.valid, 0)
+        self.past = self.counts[:, self.max_past]  # [B]: the valid tokens before the first query
         self._known_arrangement: _Arrangement | None = None
+        # [B,T]: a query sees the positions from `starts` and before `ends`. Padding is not `valid`, and sees none.
+        self.ends = self.counts[:, -length:]
+        if self._is_plainly_unpadded():
+            self._known_arrangement = _Arrangement(is_packed=False, is_contiguous=True, is_unpadded=True)
+            self.valid, self.starts = torch.ones_like(self.ends, dtype=torch.bool), torch.zeros_like(self.ends)
+        else:
+            steps = self.counts[:, self.max_past :].diff()
+            self.valid = steps > 0
+            self.starts = (self.ends - 1).where(steps > 1, 0).cummax(1).values
+            self.ends = self.ends.where(self.valid, 0)
         self._made: dict[Hashable, object] = {}
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -92,8 +96,7 @@ class Positions:
         slots = self._search(every).clamp_max(rows.shape[1] - 1)
         return rows[torch.arange(len(rows), device=rows.device)[:, None], slots]
 
-    # The first call of one of these waits for the device, so on an accelerator only layers that select among their
-    # own keys ask.
+    # The first call of one of these waits for the device, so only layers that select among their own keys ask.
 
     def is_packed(self) -> bool:
         return self._arrangement().is_packed
@@ -103,6 +106,21 @@ class Positions:
 
     def is_unpadded(self) -> bool:
         return self._arrangement().is_unpadded
+
+    def _is_plainly_unpadded(self) -> bool:
+        """For a decode step on the CPU, where reading two counts of each row spares it some twenty ops.
+
+        Padding leaves the counts short of the slots, and packing, which is never padded, takes them beyond.
+        """
+        if (
+            self.length != 1
+            or type(self.counts) is not Tensor
+            or not self.counts.is_cpu
+            or torch.compiler.is_compiling()
+        ):
+            return False
+        slots = self.counts.shape[1] - 1
+        return all(last - first == slots for first, last in self.counts[:, ::slots].tolist())
 
     def _arrangement(self) -> _Arrangement:
         if self._known_arrangement is None:

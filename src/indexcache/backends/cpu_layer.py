@@ -1,7 +1,7 @@
 """The C++ kernels for the rest of a model's layer: packs each op's arguments as csrc/layer_ops.h declares them."""
 
 import struct
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -28,7 +28,8 @@ _ROWS = struct.Struct("=5qd")  # the end of ic::NormRopeCall
 _MIN_BLOCK = 16  # kMaxLanes
 
 
-class Packed(NamedTuple):
+@dataclass(slots=True)
+class Packed:
     """A kernel's call, which may be made any number of times. It keeps alive the tensors whose addresses it holds."""
 
     name: str

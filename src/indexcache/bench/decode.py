@@ -45,7 +45,7 @@ def attention_ops(decoder: Any, run: Callable[[], object]) -> list[list[str]]:
 def _measure(setting: Setting) -> list[Result]:
     from transformers.initialization import no_init_weights
 
-    with no_init_weights():  # type: ignore[no-untyped-call]
+    with no_init_weights():
         model = glm5_model(setting)
     for weight in model.parameters():
         if weight.dim() == 2:  # drawing 400 million numbers would take longer than all the rest
@@ -69,7 +69,8 @@ class _Layer:
         self._setting, self._model, self._length = setting, model, length
         self._token, self._cache = setting.randn(1, 1, config.hidden_size), DynamicCache(config=config)
         widths = config.kv_lora_rank, config.qk_rope_head_dim
-        self._cache.update(*(setting.randn(1, 1, length, width) for width in widths), 0)
+        latent, rope = (setting.randn(1, 1, length, width) for width in widths)
+        self._cache.update(latent, rope, 0)
         stored: Any = self._cache.layers[0]
         stored.compressed_states["indexer"] = setting.randn(1, length, config.index_head_dim)
         self._cache_bytes = 2 * (length * config.index_head_dim + min(length, config.index_topk) * sum(widths))
@@ -135,7 +136,7 @@ class _Fp8Linear(nn.Module):
 
 class _OpLog(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.names: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:

@@ -82,10 +82,7 @@ class Installation:
             replace_modules(root, options.backend, self._overrides)
         if layout.decoder is None:
             return
-        for layer in layout.decoder.layers:
-            plan = plans.get(getattr(layer, "self_attn", None))
-            if plan and "forward" not in vars(layer) and (forward := layout.adapter.layer_forward(layer, plan)):
-                self._overrides.attribute(layer, "forward", forward)
+        self._replace_layers()
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
         for module in model.modules():
             if hasattr(type(module), "prepare_inputs_for_generation") and layout.adapter.makes_masks_for(module):
@@ -135,6 +132,12 @@ class Installation:
             keys |= {SINK_KEY: options.sink_tokens, LOCAL_KEY: options.local_tokens}
         return keys
 
+    def _replace_layers(self) -> None:
+        for layer in self.decoder.layers:
+            plan = self.plans.get(vars(layer)["_modules"].get("self_attn"))
+            if plan and "forward" not in vars(layer) and (forward := self.layout.adapter.layer_forward(layer, plan)):
+                self._overrides.attribute(layer, "forward", forward)
+
     def _run_decoder(self, decoder: Decoder, stock: Callable[..., Any], **kwargs: Any) -> Any:
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if tokens is None:
@@ -145,7 +148,7 @@ class Installation:
 
         factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
         current = ForwardPass(None if factory is None else factory(kwargs), keep_all=torch.is_grad_enabled())
-        if tokens.shape[1] == 1 and tokens.is_cpu and not torch.compiler.is_compiling():
+        if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
             _find_positions(current, kwargs["attention_mask"])
         output = stock(**kwargs, **{PASS: current})
         current.hook.finish()
@@ -213,10 +216,10 @@ def installation_of(model: nn.Module) -> Installation:
 
 
 def _find_positions(current: ForwardPass, masks: object) -> None:
-    """Ahead of a decode step's layers. Those are spared a search for each slot if no row is padded."""
+    """Ahead of a decode step's layers, which all use them."""
     counts = masks.get("indexed_attention") if isinstance(masks, dict) else None
     if isinstance(counts, Tensor):
-        current.positions(counts, 1).is_unpadded()
+        current.positions(counts, 1)
 
 
 def _holds(module: Any, layout: Layout) -> bool:

@@ -74,8 +74,9 @@ def can_append(stored: Any, new: Tensor, groups: int) -> bool:
 def spare_room(stored: Any, added: int) -> Room | None:
     """The buffers that a `growable_layer` already lies in, if it may grow by so many tokens there."""
     room = None if stored.keys is None else _ROOMS.get(stored.keys)
-    is_newest = room is not None and room.values_view is stored.values
-    return room if is_newest and _has_room(room.keys, stored.keys.shape[2] + added) else None
+    if room is None or room.values_view is not stored.values:
+        return None
+    return room if _has_room(room.keys, stored.keys.shape[2] + added) else None
 
 
 def room_for(stored: Any, added: int, *, side_by_side: bool = False) -> Room:
