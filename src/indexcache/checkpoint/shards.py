@@ -87,10 +87,10 @@ def read_weight_map(folder: Path) -> dict[str, str]:
     return listed
 
 
-def write_shard(path: Path, tensors: Mapping[str, Entry | Tensor], like: Path) -> None:
+def write_shard(path: Path, tensors: Mapping[str, Entry | Tensor], like: Path | None = None) -> None:
     """With the metadata of the file `like`. Unlike safetensors' own writer, it holds one tensor at a time."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # which keeps each one aligned
-    header: dict[str, object] = {_METADATA: _read_header(like)[1] or {"format": "pt"}}
+    header: dict[str, object] = {_METADATA: (like and _read_header(like)[1]) or {"format": "pt"}}
     end = 0
     for name, tensor in ordered:
         shape = list(tensor.shape)
