@@ -1,5 +1,8 @@
 """How the backward kernels are reached. The contract checks their values."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch.func import functionalize, grad, jacrev, vjp, vmap
@@ -118,3 +121,9 @@ def test_the_teacher_has_no_gradient_and_can_be_traced():
     assert set(torch.library.opcheck(torch.ops.indexcache.attention_weights.default, arguments).values()) == {"SUCCESS"}
     with pytest.raises(ValueError, match="kv must have shape"):
         attention_weights(x["q"], x["v"], INDICES, 0.3)
+
+
+def test_the_manuals_example_runs(native_calls):
+    (block,) = re.findall(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/gradients.md").read_text())
+    exec(block, {})
+    assert backward_calls(native_calls) == BACKWARD
