@@ -12,7 +12,7 @@ namespace {
 struct AttentionBackwardCall {
   Tensor q, k, v;          // [B,T,H,D], [B,S,G,D], and [B,S,G,Dv] or absent
   Tensor indices, sink;    // [B,T,G,K], and fp32 [H] or absent
-  Tensor out, grad_out;    // [B,T,H,v_dim]
+  Tensor out, grad_out;    // [B,T,H,v_dim], in the dtype of q
   Tensor lse, grad_lse;    // fp32 [B,T,H]
   Tensor grad_q;           // fp32 or bf16
   Tensor grad_k, grad_v;   // fp32 zeros, with rows padded to kStrip; the second only with `v`
@@ -21,11 +21,6 @@ struct AttentionBackwardCall {
 
   const Tensor& values() const { return v.data ? v : k; }
 };
-
-bool is_bf16(const AttentionBackwardCall& call) {
-  const Dtype dtype = Dtype::bf16;
-  return call.q.dtype == dtype && call.k.dtype == dtype && call.values().dtype == dtype && call.grad_out.dtype == dtype;
-}
 
 class AttentionBackward {
  public:
@@ -36,7 +31,8 @@ class AttentionBackward {
         v_dim_(call.out.size[3]),
         widest_(std::max(head_dim_, v_dim_)),
         sums_stride_(round_up(head_dim_, kStrip)),
-        method_(Method::choose(kernels_, call.q.size[2] / call.k.size[2], is_bf16(call))),
+        method_(Method::choose(kernels_, call.q.size[2] / call.k.size[2], call.q.dtype == Dtype::bf16, call.k,
+                               call.values(), v_dim_)),
         rounds_(runtime, {call.q.size[0], call.q.size[1], call.k.size[2]},
                 SlotSize::of(method_, call.indices.size[3], 2, widest_)),
         workers_(rounds_.workers()),

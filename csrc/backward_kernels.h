@@ -41,7 +41,7 @@ struct RowUpdate {
 
 // The three products, for one type of operand and one way to fill the lanes.
 struct Products {
-  Dtype operand;
+  Dtype operand, rows;  // heads and weights are operands, and rows may be narrower
   int64_t pitch_unit;   // a grid's pitch is a multiple of this
   int64_t column_unit;  // `dots` reads rows to a multiple of this
   void (*stage)(Row row, char* out);
@@ -119,8 +119,8 @@ struct Tables {
 };
 
 struct BackwardKernels {
-  // Rows lie along the lanes for a few heads, and heads do for many. `bf16` is null without its instructions.
-  const Products *few_heads, *fp32, *bf16;
+  // Columns lie along the lanes for a few heads, and heads do for many. `bf16` is null without its instructions.
+  const Products *few_heads, *few_heads_and_bf16_rows, *fp32, *bf16;
   Tables tables;
   // Of two runs of floats, padded with zero to kMaxLanes.
   float (*dot)(const float* a, const float* b, int64_t count);

@@ -14,7 +14,7 @@ struct Reader {
   int64_t batch, query, group;
 };
 
-// How a call's products are done. It depends on the heads and the dtypes, never on the queries or the threads.
+// How a call's products are done. It never depends on the batch or the threads.
 struct Method {
   const Products& products;
   const int64_t heads;  // of a group
@@ -23,10 +23,21 @@ struct Method {
   const int64_t operand_bytes = byte_size(products.operand);
   const int64_t stretch = kStretchWords * 4 / operand_bytes;
 
-  static Method choose(const Kernels& kernels, int64_t heads, bool is_bf16) {
+  // `heads_are_bf16` is of all the tensors that give heads. The first `v_dim` columns of the values are used.
+  static Method choose(const Kernels& kernels, int64_t heads, bool heads_are_bf16, const Tensor& keys,
+                       const Tensor& values, int64_t v_dim) {
     const BackwardKernels& all = *kernels.backward;
-    if (is_bf16 && all.bf16 && heads >= 8) return {*all.bf16, heads};
-    return {heads > 12 ? *all.fp32 : *all.few_heads, heads};
+    const bool rows_are_bf16 = keys.dtype == Dtype::bf16 && values.dtype == Dtype::bf16;
+    const bool rows_are_whole_vectors =
+        keys.stride[3] == 1 && values.stride[3] == 1 && keys.size[3] % kMaxLanes == 0 && v_dim % kMaxLanes == 0;
+    if (heads_are_bf16 && rows_are_bf16 && all.bf16 && heads >= 8) return {*all.bf16, heads};
+    if (heads > 12) return {*all.fp32, heads};
+    return {rows_are_bf16 && rows_are_whole_vectors ? *all.few_heads_and_bf16_rows : *all.few_heads, heads};
+  }
+
+  // Without values.
+  static Method choose(const Kernels& kernels, int64_t heads, const Tensor& q, const Tensor& keys) {
+    return choose(kernels, heads, q.dtype == Dtype::bf16, keys, keys, keys.size[3]);
   }
 
   Grid grid(int64_t rows) const { return {rows, heads, pitch, period}; }
@@ -71,7 +82,7 @@ class ListedRows {
       : method_(method),
         tensor_(tensor),
         columns_(columns),
-        in_place_(tensor.dtype == method.products.operand && tensor.stride[3] == 1 &&
+        in_place_(tensor.dtype == method.products.rows && tensor.stride[3] == 1 &&
                   columns % std::max(column_unit, method.products.column_unit) == 0),
         staged_(runtime.reserve<char>(workers, in_place_ ? 0 : method.stretch * method.row_bytes(columns))) {}
 

@@ -19,7 +19,7 @@ class ByProducts {
         listed_(call.pass_places()),
         sums_stride_(round_up(head_dim_, kStrip)),
         bundle_(call.candidates.data ? 1 : std::min(kBundleHeads / heads_, call.q.size[1])),
-        method_(Method::choose(kernels_, bundle_ * heads_, call.is_bf16())),
+        method_(Method::choose(kernels_, bundle_ * heads_, call.q, call.k)),
         rounds_(runtime, {call.q.size[0], ceil_div(call.q.size[1], bundle_), call.k.size[2]},
                 SlotSize::of(method_, listed_, 1, head_dim_)),
         workers_(rounds_.workers()),

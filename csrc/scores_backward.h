@@ -28,7 +28,6 @@ struct ScoresBackwardCall {
 
   int64_t group_heads() const { return q.size[2] / k.size[2]; }
   int64_t pass_places() const { return std::min(kPassPlaces, scores.size[2]); }
-  bool is_bf16() const { return q.dtype == Dtype::bf16 && k.dtype == Dtype::bf16; }
 
   Row row_of(Head head) const { return {q.at(head.batch, head.query, head.number), q.size[3], q.step(3), q.dtype}; }
   float weight_of(Head head) const { return *of(weights, head); }

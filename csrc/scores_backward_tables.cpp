@@ -13,7 +13,7 @@ class ByTables {
         head_dim_(call.q.size[3]),
         columns_(round_up(head_dim_, kStrip)),
         listed_(call.pass_places()),
-        method_(Method::choose(runtime.kernels, call.group_heads(), call.is_bf16())),
+        method_(Method::choose(runtime.kernels, call.group_heads(), call.q, call.k)),
         rounds_(runtime, {call.q.size[0], call.q.size[1], call.k.size[2]},
                 {listed_, 1, listed_ * (4 + method_.pitch / 4) + 64, method_.pitch * columns_ * 4}),
         workers_(rounds_.workers()),

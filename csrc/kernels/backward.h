@@ -9,20 +9,24 @@
 namespace ic::IC_ISA {
 namespace backward {
 
-template <class Operand, class Lanes, int64_t PitchUnit, int64_t ColumnUnit>
-constexpr Products kProducts = {Operand::kDtype, PitchUnit, ColumnUnit, Operand::stage, Lanes::prepare, Lanes::dots,
-                                keep<Operand>, add_to_heads<Operand>, add_to_rows<Operand>};
+template <class Operand>
+constexpr Products kManyHeads = {Operand::kDtype, Operand::kDtype, kMaxLanes, Operand::kPerWord, Operand::stage,
+                                 ManyHeads<Operand>::prepare, ManyHeads<Operand>::dots, keep<Operand>,
+                                 add_to_heads<Operand>, add_to_rows<Operand>};
 
-constexpr const Products* kFewHeads = &kProducts<Fp32, FewHeads, 4, kMaxLanes>;
-constexpr const Products* kFp32 = &kProducts<Fp32, ManyHeads<Fp32>, kMaxLanes, 1>;
+template <class Rows, Dtype RowDtype, class Lanes = FewHeads<Rows, RowDtype == Dtype::bf16 ? 2 : 4>>
+constexpr Products kFewHeads = {Dtype::f32, RowDtype, 4, kMaxLanes, Fp32::stage, Lanes::prepare, Lanes::dots,
+                                keep<Fp32>, add_to_heads<Rows>, add_to_rows<Fp32>};
+
 #ifdef IC_BF16_DOT
-constexpr const Products* kBf16 = &kProducts<Bf16, ManyHeads<Bf16>, kMaxLanes, 2>;
+constexpr const Products* kBf16 = &kManyHeads<Bf16>;
 #else
 constexpr const Products* kBf16 = nullptr;
 #endif
 
 constexpr Tables kByTables = {relu_bits, look_up_for_heads, look_up_for_rows};
-constexpr BackwardKernels kAll = {kFewHeads, kFp32, kBf16, kByTables, dot, softmax_step, relu_step, add_softmaxes};
+constexpr BackwardKernels kAll = {&kFewHeads<Fp32, Dtype::f32>, &kFewHeads<Widening, Dtype::bf16>, &kManyHeads<Fp32>,
+                                  kBf16, kByTables, dot, softmax_step, relu_step, add_softmaxes};
 
 }  // namespace backward
 

@@ -25,13 +25,20 @@ struct ManyHeads {
   }
 };
 
+// fp32 operands, from rows of bf16 that are read in place.
+struct Widening : Fp32 {
+  static IC_INLINE F join_rows(const char* const* rows, int64_t /*count*/, int64_t first, int64_t columns) {
+    return widen_bf16(load_some<Halves>(rows[0] + first * 2, columns * 2));
+  }
+};
+
 // For heads that are too few to fill a vector: columns lie along the lanes, and heads are taken four at a time.
+template <class Rows, int RowBytes>  // of an element
 struct FewHeads {
   static void prepare(const HeadRows&) {}
 
   static void dots(const HeadRows& heads, const char* const* rows, Grid grid, float* out) {
     constexpr int kRows = 12;  // a multiple of each tile's, which stay in the first cache for the later heads
-    const int64_t bytes = round_up(heads.columns, kMaxLanes) * 4;
     for (int64_t first = 0; first < grid.rows; first += kRows) {
       const char* run[2 * kRows];  // these rows and the next; the last stands in past the end
       IC_UNROLL for (int i = 0; i < 2 * kRows; ++i) run[i] = rows[min(first + i, grid.rows - 1)];
@@ -40,8 +47,8 @@ struct FewHeads {
         with_constant<4>(grid.heads - head, [&](auto tile_heads) {
           constexpr int H = tile_heads.value, R = H == 4 ? 3 : H == 3 ? 4 : 6;
           for (int64_t i = 0; i < count; i += R)
-            tile<H, R>(heads.rows + head * heads.stride, heads.stride, run + i, run + i + (head ? 0 : kRows), bytes,
-                       count - i, out + (first + i) * grid.pitch + head, grid.pitch);
+            tile<H, R>(heads.rows + head * heads.stride, heads.stride, run + i, run + i + (head ? 0 : kRows),
+                       heads.columns, count - i, out + (first + i) * grid.pitch + head, grid.pitch);
         });
     }
   }
@@ -50,24 +57,25 @@ struct FewHeads {
   // Of H heads with R rows, of which the first `count` are written.
   template <int H, int R>
   static IC_INLINE void tile(const char* heads, int64_t stride, const char* const* rows, const char* const* next,
-                             int64_t bytes, int64_t count, float* out, int64_t pitch) {
+                             int64_t columns, int64_t count, float* out, int64_t pitch) {
     F sums[R][4];
     IC_UNROLL for (int r = 0; r < R; ++r) IC_UNROLL for (int h = 0; h < 4; ++h) sums[r][h] = F{};
-    for (int64_t line = 0; line < bytes; line += 64) {
-      IC_UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(next[r] + line);
-      IC_UNROLL for (int64_t at = line; at < line + 64; at += sizeof(F)) {
+    for (int64_t first = 0; first < columns; first += kMaxLanes) {
+      IC_UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(next[r] + first * RowBytes);
+      IC_UNROLL for (int step = 0; step < kMaxLanes; step += kLanes) {
+        const int64_t at = first + step;
         if constexpr (H < R) {  // the fewer are held in registers
           F head[H];
-          IC_UNROLL for (int h = 0; h < H; ++h) head[h] = in_register(load<F>(heads + h * stride + at));
+          IC_UNROLL for (int h = 0; h < H; ++h) head[h] = in_register(load<F>(heads + h * stride + at * 4));
           IC_UNROLL for (int r = 0; r < R; ++r) {
-            const F row = in_register(load<F>(rows[r] + at));
+            const F row = in_register(Rows::join_rows(rows + r, 1, at, kLanes));
             IC_UNROLL for (int h = 0; h < H; ++h) sums[r][h] = fma(row, head[h], sums[r][h]);
           }
         } else {
           F row[R];
-          IC_UNROLL for (int r = 0; r < R; ++r) row[r] = in_register(load<F>(rows[r] + at));
+          IC_UNROLL for (int r = 0; r < R; ++r) row[r] = in_register(Rows::join_rows(rows + r, 1, at, kLanes));
           IC_UNROLL for (int h = 0; h < H; ++h) {
-            const F head = in_register(load<F>(heads + h * stride + at));
+            const F head = in_register(load<F>(heads + h * stride + at * 4));
             IC_UNROLL for (int r = 0; r < R; ++r) sums[r][h] = fma(row[r], head, sums[r][h]);
           }
         }

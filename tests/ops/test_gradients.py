@@ -8,7 +8,8 @@ import torch
 from torch.func import functionalize, grad, jacrev, vjp, vmap
 
 import indexcache
-from indexcache.backends import gates
+from indexcache.backends import cpu_backward, gates
+from indexcache.backends.interface import BuildError
 from indexcache.ops.teacher import attention_weights
 
 BACKWARD = ["index_scores_backward", "sparse_attention_backward"]
@@ -97,6 +98,20 @@ def test_switching_the_kernels_off_leaves_the_pytorch_backward(backend, native_c
     assert "sparse_attention" in native_calls
     assert not {*BACKWARD, "attention_weights"} & set(native_calls)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_kernel_that_will_not_build_raises_only_if_its_back_end_was_named(monkeypatch):
+    def unbuilt(*arguments):
+        raise BuildError("no compiler for the backward pass")
+
+    x = inputs()
+    expected = by_autograd(x, "reference")
+    monkeypatch.setattr(cpu_backward, "index_scores", unbuilt)
+    monkeypatch.setattr(cpu_backward, "sparse_attention", unbuilt)
+    with pytest.warns(UserWarning, match="no compiler for the backward pass"):
+        torch.testing.assert_close(by_autograd(x), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(BuildError):
+        by_autograd(x, "cpu")
 
 
 def test_the_backward_ops_check_what_they_are_given():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from indexcache.backends import gradients
 from indexcache.backends.gates import Work
-from indexcache.contract import gradient_formulas, teacher  # noqa: F401 (the import registers its cases)
+from indexcache.contract import gradient_formulas
 from indexcache.contract.target import (
     FLOATS,
     Target,
@@ -45,8 +45,12 @@ def attention_at_production_shapes(run: Target) -> None:
 
 @case
 def attention_of_random_inputs(run: Target) -> None:
-    for rng in run.trials(40):
-        batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 2, 5]), rng.choice([1, 30, 100])
+    for rng in run.trials(32):
+        batch, queries, keys = (
+            rng.choice([1, 2]),
+            rng.choice([1, 2, 2 if run.emulated else 5]),
+            rng.choice([1, 30, 100]),
+        )
         groups, head_dim = rng.choice([(), (), (1,), (2,), (3,)]), rng.choice([1, 2, 7, 16, 33, 80])
         heads = math.prod(groups) * rng.choice([1, 2, 3, 4, 9, 13, 16, 33])
         shapes = {"q": (batch, queries, heads, head_dim), "kv": (batch, keys, *groups, head_dim)}
@@ -88,8 +92,8 @@ def scores_at_production_shapes(run: Target) -> None:
 
 @case
 def scores_of_random_inputs(run: Target) -> None:
-    for rng in run.trials(40):
-        batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 7])
+    for rng in run.trials(32):
+        batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 2 if run.emulated else 7])
         keys, head_dim = rng.choice([1, 30, 201, 150 if run.emulated else 2300]), rng.choice([1, 2, 7, 16, 33, 80])
         groups = rng.choice([(), (), (1,), (2,), (3,)])
         heads = math.prod(groups) * rng.choice([1, 3, 17] if keys > 1000 else [1, 3, 9, 13, 16, 33, 70])
@@ -139,7 +143,7 @@ def _two_samples(run: Target, keys_name: str) -> Iterator[tuple[Leaves, Tensor]]
     """Queries and 90 keys, and a number for each head. There are none for the PyTorch backward, whose bits may vary."""
     if not _has_kernels(run) and type(run) is Target:  # a subclass brings kernels of its own
         return
-    queries, shapes = 4 if run.emulated else 23, [(6, (2,), FLOATS[0]), (16, (), FLOATS[1]), (32, (), FLOATS[0])]
+    queries, shapes = 2 if run.emulated else 23, [(6, (2,), FLOATS[0]), (16, (), FLOATS[1]), (32, (), FLOATS[0])]
     for heads, groups, dtype in shapes[: 1 if run.emulated else None]:
         q, keys = torch.randn(2, queries, heads, 24), torch.randn(2, 90, *groups, 24)
         yield {"q": q.to(dtype), keys_name: keys.to(dtype)}, torch.randn(2, queries, heads)

@@ -3,21 +3,25 @@
 Each is an op of its own, so that torch.compile neither unrolls its loops nor looks inside its kernels.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from indexcache import backends
-from indexcache.backends import cpu_backward, gradients
+from indexcache.backends import cpu_backward, fallback, gradients
 from indexcache.backends.gates import Work
 from indexcache.backends.gradients import AttentionGradients, Kernels, Outputs
-from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.interface import Attention, BuildError, Indexer
+from indexcache.backends.triton import backward as triton_backward
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.library import batched, batched_or_none, define
 
-_KERNELS: dict[str, Kernels] = {"cpu": cpu_backward}
+_KERNELS: dict[str, Kernels] = {"cpu": cpu_backward, "triton": triton_backward}
+_T = TypeVar("_T")
 
 
 def register() -> None:
@@ -64,7 +68,11 @@ class ScoresBackward(NamedTuple):
         indexer = Indexer(q, keys, weights, starts=None, ends=None, int8=False, bias=bias, candidates=candidates)
         work = Work(("backward",), queries=q.shape[1], row_bytes=q.shape[-1] * keys.operand(q).itemsize)
         kernels = own_kernels(self.backend, q.device, work) if scores.numel() and not keys.is_empty else None
-        grads = (kernels or gradients).index_scores(grad, scores, indexer)
+        in_pytorch = partial(gradients.index_scores, grad, scores, indexer)
+        if kernels is None:
+            grads = in_pytorch()
+        else:
+            grads = _unless_unbuilt(partial(kernels.index_scores, grad, scores, indexer), in_pytorch, self.backend, q)
         return tuple(map(_like, self._inputs(), grads))
 
     def _inputs(self) -> list[Tensor]:
@@ -119,9 +127,11 @@ class AttentionBackward(NamedTuple):
         width = max(q.shape[-1], grads.out.shape[-1])
         work = Work(("backward",), indices.shape[-1], q.shape[1], width * attention.operand.itemsize)
         kernels = own_kernels(self.backend, q.device, work) if indices.numel() and not keys.is_empty else None
+        in_pytorch = partial(gradients.sparse_attention, grads.out, grads.lse, attention)
         if kernels is None or self.out is None or self.lse is None:
-            return gradients.sparse_attention(grads.out, grads.lse, attention)
-        return kernels.sparse_attention(grads, Outputs(*batched(has_batch, self.out, self.lse)), attention)
+            return in_pytorch()
+        saved = Outputs(*batched(has_batch, self.out, self.lse))
+        return _unless_unbuilt(partial(kernels.sparse_attention, grads, saved, attention), in_pytorch, self.backend, q)
 
     def _check(self) -> None:
         q = self.q
@@ -132,9 +142,20 @@ class AttentionBackward(NamedTuple):
 
 
 def own_kernels(backend: str | None, device: torch.device, work: Work) -> Kernels | None:
-    """None where the back end has no backward kernels, or a gate bars them. A forward pass is never left stranded."""
+    """None where the back end has no backward kernels, or a gate bars them."""
     name = backend or backends.automatic(device, work)
     return None if backends.refusal(name, device, work) else _KERNELS.get(name)
+
+
+def _unless_unbuilt(own: Callable[[], _T], in_pytorch: Callable[[], _T], backend: str | None, like: Tensor) -> _T:
+    """A kernel that will not build raises only for a call that named its back end."""
+    try:
+        return own()
+    except BuildError as error:
+        if backend is not None:
+            raise
+        fallback.warn_once(like.device.type, str(error))
+        return in_pytorch()
 
 
 def _like(given: Tensor, gradient: Tensor) -> Tensor:
