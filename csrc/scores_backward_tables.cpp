@@ -91,9 +91,10 @@ class ByTables {
     float* rows[Owned::kMax + BitUpdate::kAhead];
     owned.find(call_.grad_k, rows);
     std::fill_n(rows + owned.count, BitUpdate::kAhead, rows[0]);
-    kernels_.backward->tables.add_to_rows({rows, owned.places, owned.count, method_.pitch, upstream(slot), by_heads(slot),
-                                 (const float*)slot.heads[0], columns_},
-                                scratch_[owned.worker]);
+    const float* heads = (const float*)slot.heads[0];
+    kernels_.backward->tables.add_to_rows(
+        {rows, owned.places, owned.count, method_.pitch, upstream(slot), by_heads(slot), heads, columns_},
+        scratch_[owned.worker]);
   }
 
   Head head(Reader reader, int64_t i) const { return {reader.batch, reader.query, reader.group * method_.heads + i}; }
