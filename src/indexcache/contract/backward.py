@@ -134,9 +134,10 @@ def attention_keeps_its_bits(run: Target) -> None:
 def scores_keep_their_bits(run: Target) -> None:
     for leaves, per_head in _two_samples(run, "k"):
         leaves |= {"weights": per_head, "bias": -per_head}
-        upstream = torch.randn(*per_head.shape[:2], 90)
+        batch, queries, _ = per_head.shape
+        upstream = torch.randn(batch, queries, 90)
         _check_bits(run, index_scores, leaves, [upstream])
-        _check_bits(run, index_scores, leaves, [upstream[..., :60]], candidates=_candidates(*upstream.shape, 60))
+        _check_bits(run, index_scores, leaves, [upstream[..., :60]], candidates=_candidates(batch, queries, 90, 60))
 
 
 def _two_samples(run: Target, keys_name: str) -> Iterator[tuple[Leaves, Tensor]]:

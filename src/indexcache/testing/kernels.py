@@ -36,7 +36,9 @@ def check_kernels(
     functions: dict[Any, Function] = {op: function for op, function in given.items() if function is not None}
     _check_arguments(functions, trials)
 
-    passed, failures, checked = {}, {}, set()
+    passed: dict[str, int] = {}
+    failures: dict[str, _Trial] = {}
+    checked: set[Function] = set()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         for name, case in CASES.items():
             seed, count = 0, 1
@@ -124,8 +126,9 @@ class _StandIns(Target):
         order, offset = options.pop("order", "position"), options.pop("offset", 0)
         columns = ops.topk(self(ops.index_scores, q, k, weights, **options), top_k, order=order)
         candidates = options.get("candidates")
-        has_candidates = candidates is not None and candidates.shape[-1] > 0
-        chosen = candidates.gather(-1, columns.clamp_min(0).long()).int() if has_candidates else columns
+        chosen = columns
+        if candidates is not None and candidates.numel():
+            chosen = candidates.gather(-1, columns.clamp_min(0).long()).int()
         return (chosen + offset).where(columns >= 0, -1)
 
 
