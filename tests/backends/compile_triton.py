@@ -1,9 +1,12 @@
 """Compiles what the launchers would run at production shapes, for architectures that need not be present.
 
-python compile_triton.py ARCHITECTURE [WORD ...]    prints a line of JSON for each kernel of the cases that hold a WORD
+python compile_triton.py ARCHITECTURE [WORD ...] [ARCHITECTURE [WORD ...] ...]
+
+prints a line of JSON for each kernel of the calls whose names hold a WORD, or of all of them.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -22,6 +25,7 @@ _SHAPES = {"16816": 16 * 8 * 16, "16832": 16 * 8 * 32, "1688": 16 * 8 * 8, "8816
 # The sizes of the one product in each kernel's loop.
 _PRODUCTS = {
     "score": ("KEYS", "BLOCK_HEADS", "WIDTH"),
+    "score_groups": ("KEYS", "QUERIES", "BLOCK_HEADS", "WIDTH"),
     "weigh": ("KEYS", "BLOCK_HEADS", "WIDTH"),
     "combine": ("STEP", "BLOCK_HEADS", "WIDTH"),
 }
@@ -56,10 +60,11 @@ def nvidia_figures(built, plan):
     }
     figures = {"spilled": spilled, "registers": registers, "matrix": sorted(set(matrix.values()))}
     if matrix and plan.kernel.__name__ in _PRODUCTS and all(map(multiply_adds, matrix.values())):
-        rows, columns, depth = (plan.options[name] for name in _PRODUCTS[plan.kernel.__name__])
+        needed = math.prod(plan.options[name] for name in _PRODUCTS[plan.kernel.__name__])
         done = plan.options["num_warps"] * sum(map(multiply_adds, matrix.values()))
         loop = innermost_loop(code, min(matrix), max(matrix))
-        figures |= {"matrix_count": len(matrix), "of_need": done / (rows * columns * depth), "loop_length": len(loop)}
+        figures |= {"matrix_count": len(matrix), "of_need": done / needed, "loop_length": len(loop)}
+        figures["prefetches"] = any(code[at].startswith("LDGSTS") for at in loop)
     return figures
 
 
@@ -77,21 +82,32 @@ def innermost_loop(code, first, last):
     return min(loops, key=len, default=list(code))
 
 
-def main(architecture, *words):
+def compile_calls(architecture, words):
     is_amd = architecture.startswith("gfx")
     target = GPUTarget("hip", architecture, 64) if is_amd else GPUTarget("cuda", int(architecture[3:]), 32)
 
     def report(plan, programs, like, *arguments):
         built = compile_launch(target, plan, arguments)
-        figures = amd_figures(built) if is_amd else nvidia_figures(built, plan)
-        line = {"case": case, "kernel": plan.kernel.__name__, "shared": built.metadata.shared, **figures}
-        print(json.dumps(line), flush=True)
+        if built.hash not in reported:  # a call in blocks launches its kernels again
+            reported.add(built.hash)
+            figures = amd_figures(built) if is_amd else nvidia_figures(built, plan)
+            names = {"triton": triton.__version__, "architecture": architecture, "call": call}
+            line = {**names, "kernel": plan.kernel.__name__, "shared": built.metadata.shared, **figures}
+            print(json.dumps(line), flush=True)
 
     Plan.launch = report
-    for case, run in CALLS.items():
-        if not words or any(word in case for word in words):
+    for call, run in CALLS.items():
+        if not words or any(word in call for word in words):
+            reported = set()
             run(architecture)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    requests = {}
+    for argument in sys.argv[1:]:
+        if argument.startswith(("sm_", "gfx")):
+            words = requests.setdefault(argument, [])
+        else:
+            words.append(argument)
+    for request in requests.items():
+        compile_calls(*request)

@@ -7,6 +7,7 @@ ttsem executes each launch on the CPU, and stops at an access outside a tensor o
 
 import argparse
 import functools
+import itertools
 import json
 import time
 
@@ -27,6 +28,7 @@ FAULTS = {
     "padding past the end": ("-1, rest < k)", "-1, rest <= k)"),
 }
 _ACQUIRE_RELEASE = "sem = 4"
+_MODULES = {}  # each kernel's IR, by its source and specialisation
 
 
 def find_race(log, find=pidraces.find_race):
@@ -60,17 +62,12 @@ def _near_writes(log):
     return [x for x, (low, high) in zip(log, spans, strict=True) if any(low < b and a < high for a, b in written)]
 
 
-@functools.cache
-def _modules():
-    return {}
-
-
 def ir_for_launch(record, stage, target):
     """ttsem would also assemble each kernel, which is most of the time, and which compile_triton.py does."""
     key = record.fn.src, repr(harness._specialize(record.fn, record.args, record.kwargs, target)[1:])
-    if key not in _modules():
-        _modules()[key] = mlir.to_generic(harness._stage_text(record, stage, target), None)
-    return _modules()[key]
+    if key not in _MODULES:
+        _MODULES[key] = mlir.to_generic(harness._stage_text(record, stage, target), None)
+    return _MODULES[key]
 
 
 def take_over(architecture):
@@ -98,6 +95,16 @@ def run(name, session, **facts):
     print(json.dumps({"case": name, **facts, **counts, "seconds": seconds, "failure": failure}), flush=True)
 
 
+def candidate_sets(architecture):
+    """One candidate of each kind at a time. Warps and stages are not in this IR, so only the sizes need differ."""
+    columns = []
+    for kind, candidates in CANDIDATES.items():
+        by_sizes = {tile[:3]: tile for tile in candidates}
+        del by_sizes[getattr(tiles.default_tiles(architecture), kind)[:3]]
+        columns.append([(kind, tile) for tile in by_sizes.values()])
+    return [dict(filter(None, row)) for row in itertools.zip_longest(*columns)]
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("architecture")
@@ -117,11 +124,10 @@ def main():
                 for name in names:
                     run(name, session, fault=fault)
         elif arguments.candidates:
-            for kind, candidates in CANDIDATES.items():
-                for tile in candidates:
-                    tiles.IN_USE[architecture] = tiles.default_tiles(architecture)._replace(**{kind: tile})
-                    for name in set(CHECKS[kind]) & set(names):
-                        run(name, session, kind=kind, tile=tile)
+            for chosen in candidate_sets(architecture):
+                tiles.IN_USE[architecture] = tiles.default_tiles(architecture)._replace(**chosen)
+                for name in sorted({name for kind in chosen for name in CHECKS[kind]} & set(names)):
+                    run(name, session, tiles=chosen)
         else:
             for name in names:
                 run(name, session)

@@ -8,6 +8,7 @@ Triton lays chained products out so that its warps repeat each other's work.
 
 Heads lie along the columns of both products, of which a matrix instruction needs only eight. Prefill and decode are
 cut into the same tiles, so a row's bits do not depend on its batch. A `list` is one query's indices for one group.
+Fusion must be off: a logit that is rounded in its maximum but not in its weight could overflow that weight.
 """
 
 import triton
@@ -158,8 +159,8 @@ def combine(
 
         of_tile = sums + start // KEYS * (2 * SLOTS)
         fade = tl.exp(tl.load(of_tile) - max_logit)
-        values += part * fade
-        total += tl.load(of_tile + SLOTS, start % KEYS == 0, 0) * fade
+        values = tl.fma(part, tl.broadcast_to(fade[None, :], part.shape), values)
+        total = tl.fma(tl.load(of_tile + SLOTS, start % KEYS == 0, 0), fade, total)
 
     denominator, is_head = total, heads < HEADS
     if sink is not None:

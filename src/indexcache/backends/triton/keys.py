@@ -65,7 +65,8 @@ def scales_of(pages, table, page, token, PAGE: tl.constexpr, SCALE_BYTES: tl.con
 def load_columns(data, exists, stride, first, WIDTH: tl.constexpr, END: tl.constexpr):
     """[keys, WIDTH], with zeros from column END on."""
     columns = first + tl.arange(0, WIDTH)
-    return tl.load(data[:, None] + columns.to(tl.int64) * stride, exists[:, None] & (columns < END), 0)
+    zero: tl.constexpr = 0.0 if data.dtype.element_ty.is_floating() else 0  # an integer does not convert to FP8
+    return tl.load(data[:, None] + columns.to(tl.int64) * stride, exists[:, None] & (columns < END), zero)
 
 
 @triton.jit

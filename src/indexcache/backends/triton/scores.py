@@ -69,9 +69,11 @@ def score(
     KEYS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Writes at least the scores that the queries see, and that of every candidate."""
-    is_bounded: tl.constexpr = bias is None and (FORMAT == "fp8" or tl.float16 == OPERAND)
+    doubles: tl.constexpr = bias is None and FORMAT == "fp8"
+    widens: tl.constexpr = FORMAT is not None and OPERAND.primitive_bitwidth == 16
     lane, block, blocks = tl.program_id(0) % lanes, tl.program_id(0) // lanes, tl.cdiv(queries, block_queries)
     batch, first = (block // blocks).to(tl.int64), block % blocks * block_queries
     members = first + tl.arange(0, MAX_QUERIES)
@@ -89,36 +91,45 @@ def score(
             page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
             data, scales = data_of(pages, page, token), scales_of(pages, table, page, token, PAGE, SCALE_BYTES)
             before, after = index_key_factors(data, scales, exists, pages[4], FORMAT, OPERAND, HEAD_DIM, WIDTH)
-            keys = load_index_keys(data, scales, exists, pages[4], before, 0, FORMAT, OPERAND, HEAD_DIM, WIDTH, HAS_FP8)
+            # The test always holds. It hides that the keys were bytes, for which Triton would choose a layout that
+            # makes it read the queries without matrix loads, and then shuffle them.
+            keys = tl.zeros([KEYS, WIDTH], OPERAND)
+            if not widens or begin < stop:
+                keys = load_index_keys(
+                    data, scales, exists, pages[4], before, 0, FORMAT, OPERAND, HEAD_DIM, WIDTH, HAS_FP8
+                )
+            after = tl.where(exists, after, float("nan"))
 
-            for member in range(begin, stop):
+            for member in tl.range(begin, stop, num_stages=STAGES):  # said here, it prefetches the weights too
                 query = tl.cast(member, tl.int64)
                 total = tl.zeros([KEYS], tl.int32 if tl.int8 == OPERAND else tl.float32)
                 for head in range(0, HEADS, BLOCK_HEADS):
                     heads = (head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
                     rows = q[0] + batch * q[1] + query * q[2] + heads * q[3]
-                    part = _load_queries(rows, heads < HEADS, q[4], 0, OPERAND, WIDTH, HEAD_DIM)
+                    part = convert(load_columns(rows, heads < HEADS, q[4], 0, WIDTH, HEAD_DIM), OPERAND)
                     dots = dot(keys, tl.trans(part), tl.zeros([KEYS, BLOCK_HEADS], total.dtype))
                     if HEAD_DIM > WIDTH:
                         for at in range(WIDTH, HEAD_DIM, WIDTH):
                             more = load_index_keys(
                                 data, scales, exists, pages[4], before, at, FORMAT, OPERAND, HEAD_DIM, WIDTH, HAS_FP8
                             )
-                            part = _load_queries(rows, heads < HEADS, q[4], at, OPERAND, WIDTH, HEAD_DIM)
+                            part = convert(load_columns(rows, heads < HEADS, q[4], at, WIDTH, HEAD_DIM), OPERAND)
                             dots = dot(more, tl.trans(part), dots)
                     entries = batch, query, heads, heads < HEADS
-                    total += tl.sum(_terms(dots, after[:, None], weights, bias, entries, SHIFT, MAX_DOT, is_bounded), 1)
+                    total += tl.sum(_terms(dots, after[:, None], weights, bias, entries, SHIFT, MAX_DOT, doubles), 1)
 
                 row = batch * queries + query
                 scores = total.to(tl.float32)
                 if tl.int8 == OPERAND:
                     scores = scores * tl.load(query_scales + row) * after
                 elif bias is None:
-                    scores *= after
+                    scores = (0.5 * scores if doubles else scores) * after
                 if offsets is not None:
                     scores += tl.load(offsets + row)
-                keep = exists & _is_seen(starts, ends, length, batch, query, True, positions)
-                tl.store(out + row * columns + places, _finite_or_lowest(scores, keep), places < columns)
+                is_wanted = places < columns
+                if candidates is None:
+                    is_wanted &= _is_seen(starts, ends, length, batch, query, True, places)
+                tl.store(out + row * columns + places, _finite_or_lowest(scores), is_wanted)
             begin = stop
 
 
@@ -200,7 +211,7 @@ def score_groups(
                         keys = load_index_keys(
                             data, None, exists, pages[4], before, at, None, OPERAND, HEAD_DIM, WIDTH, False
                         )
-                        part = _load_queries(q_rows, valid, q[4], at, OPERAND, WIDTH, HEAD_DIM)
+                        part = convert(load_columns(q_rows, valid, q[4], at, WIDTH, HEAD_DIM), OPERAND)
                         dots = dot(part, tl.trans(keys), dots)
                     entries = batch, line_queries[:, None], heads[:, None], valid[:, None]
                     terms += _terms(dots, after[None, :], weights, bias, entries, SHIFT, MAX_DOT, False)
@@ -218,7 +229,11 @@ def score_groups(
         if offsets is not None:
             results += tl.load(offsets + rows, is_written, 0)
         keep = _is_seen(starts, ends, length, batch, queries_down, is_written, positions)
-        tl.store(out + rows * columns + places, _finite_or_lowest(results, keep), is_written & (places < columns))
+        tl.store(
+            out + rows * columns + places,
+            _finite_or_lowest(tl.where(keep, results, -INF)),
+            is_written & (places < columns),
+        )
 
 
 @triton.jit
@@ -266,13 +281,6 @@ def _is_seen(starts, ends, length, batch, query, mask, positions):
 
 
 @triton.jit
-def _load_queries(rows, valid, stride, first, OPERAND: tl.constexpr, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr):
-    """FP8 queries arrive as bytes."""
-    stored = load_columns(rows, valid, stride, first, WIDTH, HEAD_DIM)
-    return stored.to(OPERAND, bitcast=True) if tl.float8e4nv == OPERAND else convert(stored, OPERAND)
-
-
-@triton.jit
 def _next_run(owners, members, begin, end):
     """The request of query `begin`, and the end of the run of queries that share it."""
     request = tl.sum(tl.where(members == begin, owners, 0))
@@ -280,7 +288,7 @@ def _next_run(owners, members, begin, end):
 
 
 @triton.jit
-def _terms(dots, key_scales, weights, bias, entries, SHIFT: tl.constexpr, MAX_DOT: tl.constexpr, BOUNDED: tl.constexpr):
+def _terms(dots, key_scales, weights, bias, entries, SHIFT: tl.constexpr, MAX_DOT: tl.constexpr, DOUBLES: tl.constexpr):
     """Each weighted ReLU. Only floats with a bias take in their key's scale here; the others leave it to the sum."""
     weight = _per_head(weights, entries)
     if dots.dtype == tl.int32:
@@ -292,9 +300,9 @@ def _terms(dots, key_scales, weights, bias, entries, SHIFT: tl.constexpr, MAX_DO
             codes = round_to_integer(tl.minimum(tl.maximum(exact, -MAX_DOT), MAX_DOT))
             active = tl.maximum(dots + codes, 0) - tl.maximum(codes, 0)
         result = (active >> SHIFT) * weight
-    elif BOUNDED:
-        # Doubling a product of FP8 codes or of fp16 numbers cannot overflow, which saves one instruction in three.
-        result = (dots + tl.abs(dots)) * (0.5 * convert(weight, tl.float32))
+    elif DOUBLES:
+        # Twice the ReLU takes one instruction less. FP8 codes are far enough from overflowing for that.
+        result = (dots + tl.abs(dots)) * convert(weight, tl.float32)
     else:
         if bias is not None:
             dots = dots * key_scales + convert(_per_head(bias, entries), tl.float32)
@@ -315,5 +323,5 @@ def _sum_heads(terms, BLOCK_HEADS: tl.constexpr):
 
 
 @triton.jit
-def _finite_or_lowest(scores, keep):
-    return tl.where(keep & (magnitude_bits(scores) < 0x7F800000), scores, -INF)
+def _finite_or_lowest(scores):
+    return tl.where(magnitude_bits(scores) < 0x7F800000, scores, -INF)

@@ -114,7 +114,13 @@ def _plans(
         logits, values, few_values = tiles.fp32, tiles.fp32._replace(keys=tiles.fp32.keys // 2), None
     block_heads = min(logits.heads, power_of_two(group_heads, minimum=8))
     slots = math.ceil(group_heads / block_heads) * block_heads
-    shared: dict[str, Any] = {"HEADS": group_heads, "SLOTS": slots, "GROUPS": layout.groups, "KEYS": logits.keys}
+    shared: dict[str, Any] = {
+        "fuse": False,
+        "HEADS": group_heads,
+        "SLOTS": slots,
+        "GROUPS": layout.groups,
+        "KEYS": logits.keys,
+    }
     rows: dict[str, Any] = {
         "HEAD_DIM": head_dim,
         "FORMAT": layout.format,

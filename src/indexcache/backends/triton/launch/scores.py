@@ -37,7 +37,7 @@ def score(architecture: str, indexer: Indexer, out: Tensor, arrivals: Tensor | N
     if in_int8:
         operand, inputs = torch.int8, quantise_queries(architecture, q, weights, bias)
     else:
-        operand, q = (q.dtype, q.view(torch.uint8)) if q.dtype == torch.float8_e4m3fn else (keys.operand(q), q)
+        operand = q.dtype if q.dtype == torch.float8_e4m3fn else keys.operand(q)
         inputs = strided(q), strided(weights), strided(bias), None, None
 
     kinds = candidates is not None, keys.requests is not None
@@ -79,9 +79,10 @@ def _plan(architecture: str, tiles: Tiles, layout: Layout, operand: torch.dtype,
     tile = tiles.scores if groups == 1 else tiles.grouped_scores
     if operand == torch.float32:
         tile = tiles.fp32._replace(columns=tile.columns)
+    stages = tile.stages if head_dim <= tile.columns or groups > 1 else 1
     if groups == 1:
         kernel, max_queries, block_heads = scores.score, scores.MAX_QUERIES.value, min(tile.heads, power_of_two(heads))
-        constants = {"FORMAT": format, "SCALE_BYTES": scale_bytes, "HAS_FP8": tiles.has_fp8}
+        constants = {"FORMAT": format, "SCALE_BYTES": scale_bytes, "HAS_FP8": tiles.has_fp8, "STAGES": stages}
     else:
         block_heads = min(tile.heads, power_of_two(heads // groups, minimum=1))
         kernel, max_queries = scores.score_groups, tile.heads // block_heads
@@ -90,7 +91,7 @@ def _plan(architecture: str, tiles: Tiles, layout: Layout, operand: torch.dtype,
         kernel,
         architecture,
         warps=tile.warps,
-        stages=tile.stages if head_dim <= tile.columns or groups > 1 else 1,
+        stages=stages,
         fuse=operand != torch.int8,
         HEADS=heads,
         HEAD_DIM=head_dim,
