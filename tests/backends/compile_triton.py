@@ -64,7 +64,9 @@ def nvidia_figures(built, plan):
         done = plan.options["num_warps"] * sum(map(multiply_adds, matrix.values()))
         loop = innermost_loop(code, min(matrix), max(matrix))
         figures |= {"matrix_count": len(matrix), "of_need": done / needed, "loop_length": len(loop)}
-        figures["prefetches"] = any(code[at].startswith("LDGSTS") for at in loop)
+        # Whether the operands go straight to shared memory, ahead of their use.
+        loads = {code[at].split()[0] for at in loop if code[at].startswith("LDG")}
+        figures["prefetches"] = "LDGDEPBAR" in loads and not any(x.startswith("LDG.E.128") for x in loads)
     return figures
 
 

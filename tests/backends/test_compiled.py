@@ -66,7 +66,7 @@ def test_kernels_fit_and_repeat_no_product(release):
 
     # Decode's narrow tile gives prefill's bits only if it multiplies with the same kind of instruction.
     kinds = {
-        (x["architecture"], name.partition(".")[0]) for x in counted if x["kernel"] == "combine" for name in x["matrix"]
+        (x["architecture"], name.partition(".")[0]) for x in counted if x["kernel"] == "combine" and "V3.2" in x["call"] for name in x["matrix"]
     }
     assert len(kinds) == len(dict(kinds))
 

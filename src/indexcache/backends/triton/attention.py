@@ -134,6 +134,7 @@ def combine(
     STEP: tl.constexpr,  # the keys in one product
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """It adds nothing across threads, so its bits do not depend on BLOCK_HEADS or WIDTH."""
     blocks: tl.constexpr = (V_DIM + WIDTH - 1) // WIDTH
@@ -146,16 +147,17 @@ def combine(
     group, first_tile = which % GROUPS, which * tiles
     places, weights = places + first_tile * KEYS, weights + first_tile * (KEYS * SLOTS) + heads
     sums = sums + first_tile * (2 * SLOTS) + heads
-    max_logit = _largest_logit(sums, tiles, SLOTS)
+    max_logit, columns = _largest_logit(sums, tiles, SLOTS), first + tl.arange(0, WIDTH)[:, None]
 
     total, values = tl.zeros([BLOCK_HEADS], tl.float32), tl.zeros([WIDTH, BLOCK_HEADS], tl.float32)
-    for start in range(0, _past_last_key(places, tiles * KEYS), STEP):
+    for start in tl.range(0, _past_last_key(places, tiles * KEYS), STEP, num_stages=STAGES):
         entries = start + tl.arange(0, STEP)
         place = tl.load(places + entries)
         data = data_of(v, place >> 32, place & 0xFFFFFFFF) + group * v[3]
-        rows = convert(load_columns(data, place >= 0, v[4], first, WIDTH, V_DIM), weights.dtype.element_ty)
+        # They are loaded already transposed. Through `tl.trans`, Ampere would prefetch them into registers.
+        rows = tl.load(data + columns.to(tl.int64) * v[4], (place >= 0) & (columns < V_DIM), 0)
         relative = tl.load(weights + entries[:, None].to(tl.int64) * SLOTS)
-        part = dot(tl.trans(rows), relative, tl.zeros([WIDTH, BLOCK_HEADS], tl.float32))
+        part = dot(convert(rows, relative.dtype), relative, tl.zeros([WIDTH, BLOCK_HEADS], tl.float32))
 
         of_tile = sums + start // KEYS * (2 * SLOTS)
         fade = tl.exp(tl.load(of_tile) - max_logit)
@@ -167,7 +169,7 @@ def combine(
         sinks = tl.load(sink[0] + (group * HEADS + heads) * sink[1], is_head, 0)
         denominator += tl.exp(convert(sinks, tl.float32) - max_logit)
     values *= tl.where(total == 0, 0.0, 1.0 / denominator)
-    results, columns = which * HEADS + heads, first + tl.arange(0, WIDTH)[:, None]
+    results = which * HEADS + heads
     tl.store(out + results * V_DIM + columns, convert(values, out.dtype.element_ty), is_head & (columns < V_DIM))
     if first == 0:
         tl.store(lse + results, tl.where(total == 0, -INF, max_logit + tl.log(total)), is_head)

@@ -185,7 +185,7 @@ def score_groups(
     queries_down = members.to(tl.int64)[:, None]
     rows = batch * queries + queries_down
 
-    for tile in range(tl.min(firsts) // KEYS + lane, (tl.max(lasts) - 1) // KEYS + 1, lanes):
+    for tile in tl.range(tl.min(firsts) // KEYS + lane, (tl.max(lasts) - 1) // KEYS + 1, lanes, disable_licm=True):
         places = tile * KEYS + tl.arange(0, KEYS)
         begin, end = _queries_to_score(members, firsts, lasts, tile * KEYS, KEYS)
         positions = _positions(candidates, list_batch, list_query, starts, ends, length, batch, first, places, columns)

@@ -140,7 +140,9 @@ def _plans(
             "WIDTH": width,
         }
         warps = _warps(tile, rows=width)
-        plan = Plan(attention.combine, architecture, warps=warps, stages=tile.stages, **shared, **own)
+        plan = Plan(
+            attention.combine, architecture, warps=warps, stages=tile.stages, STAGES=tile.stages, **shared, **own
+        )
         return _Combining(plan, math.ceil(group_heads / heads) * math.ceil(v_dim / width))
 
     own: dict[str, Any] = {"BLOCK_HEADS": block_heads, "WIDTH": min(logits.columns, power_of_two(head_dim))}
