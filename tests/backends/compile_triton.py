@@ -59,6 +59,7 @@ def nvidia_figures(built, plan):
         at: text.split()[0] for at, text in code.items() if re.match(r"\w*MMA\b", text) and "gdesc[URZ]" not in text
     }
     figures = {"spilled": spilled, "registers": registers, "matrix": sorted(set(matrix.values()))}
+    figures["atomics"] = len(re.findall(r"\b(atom|red)\.", built.asm["ptx"]))
     if matrix and plan.kernel.__name__ in _PRODUCTS and all(map(multiply_adds, matrix.values())):
         needed = math.prod(plan.options[name] for name in _PRODUCTS[plan.kernel.__name__])
         done = plan.options["num_warps"] * sum(map(multiply_adds, matrix.values()))

@@ -4,8 +4,9 @@ from functools import partial
 
 import torch
 
+from indexcache.backends.gradients import Outputs
 from indexcache.backends.interface import Attention, Indexer
-from indexcache.backends.triton import launch
+from indexcache.backends.triton import backward_launch, launch
 from indexcache.cache.keys import Keys
 
 KEYS = 131_072
@@ -69,6 +70,21 @@ def hadamard(architecture):
     launch.hadamard(architecture, empty(64, 128, dtype=BF16), empty(64, 128, dtype=BF16))
 
 
+def attention_backward(architecture, heads, groups, head_dim, v_dim):
+    q, rows = empty(1, 4, heads, head_dim, dtype=BF16), cache(groups, head_dim)
+    outputs = Outputs(empty(1, 4, heads, v_dim, dtype=BF16), empty(1, 4, heads, dtype=FP32))
+    call = Attention(q, Keys(rows), empty(1, 4, 2048), 0.1, None, v=rows if groups > 1 else None)
+    backward_launch.sparse_attention(architecture, outputs, outputs, call)
+
+
+def scores_backward(architecture, heads, candidates=0, dtype=BF16):
+    q, weights = empty(1, 4, heads, 128, dtype=dtype), empty(1, 4, heads, dtype=BF16)
+    listed = empty(1, 4, candidates) if candidates else None
+    indexer = Indexer(q, Keys(empty(1, 32_768, 128, dtype=dtype)), weights, None, None, False, candidates=listed)
+    saved = empty(1, 4, indexer.columns, dtype=FP32)
+    backward_launch.index_scores(architecture, saved, saved, indexer)
+
+
 CALLS = {
     "scores, bf16, 64 heads": partial(score, heads=64),
     "scores, bf16, 32 heads": partial(score, heads=32),
@@ -97,4 +113,8 @@ CALLS = {
     "write, fp8": partial(write, format="fp8", head_dim=128),
     "write, V3.2": partial(write, format="fp8_ds_mla", head_dim=576),
     "hadamard": hadamard,
+    "backward of attention, GLM-5": partial(attention_backward, heads=64, groups=1, head_dim=576, v_dim=512),
+    "backward of attention, Qwen3": partial(attention_backward, heads=16, groups=8, head_dim=128, v_dim=128),
+    "backward of V3.2's scores": partial(scores_backward, heads=64),
+    "backward of listed scores in fp32": partial(scores_backward, heads=32, candidates=2048, dtype=FP32),
 }

@@ -21,6 +21,7 @@ OLDEST, TTSEM = ["triton-3.6.0"], ["triton-3.8.0", "ttsem-0.1.0"]
 
 # What one block may have, in KiB.
 SHARED_MEMORY = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
+FORWARD = ("score", "score_groups", "weigh", "combine")  # the kernels with one product in their loop
 MAIN = ["scores, bf16, 64 heads", "scores, FP8 queries", "attention, V3.2, bf16", "attention, V3.2, FP8 decode"]
 OTHERS = [name for name in runpy.run_path(str(HERE / "production_calls.py"))["CALLS"] if name not in MAIN]
 TARGETS = {
@@ -55,18 +56,25 @@ def test_kernels_fit_and_repeat_no_product(release):
     assert all(x["triton"].startswith("3.6.") for x in kernels) or release != "oldest"
     assert [x for x in kernels if x["spilled"] or x["shared"] > 1024 * SHARED_MEMORY[x["architecture"]]] == []
 
-    multiplying = [x for x in kernels if x["kernel"] in ("score", "score_groups", "weigh", "combine")]
+    assert [x for x in kernels if "backward" in x["call"] and x["atomics"]] == []  # so that gradients keep their bits
+
+    multiplying = [
+        x for x in kernels if x["kernel"] in FORWARD or ("backward" in x["call"] and x["kernel"] != "add_terms")
+    ]
     multiplying = [x for x in multiplying if "fp32" not in x["call"]]
     assert [x for x in multiplying if not x["matrix"]] == []
     counted = [x for x in multiplying if x["architecture"] in ("sm_80", "sm_86", "sm_89", "sm_90")]
-    assert [x for x in counted if x["kernel"] != "score_groups" and not 1 <= x["of_need"] <= 1.15] == []
+    assert [x for x in counted if x["kernel"] in FORWARD and not 1 <= x["of_need"] <= 1.15] == []
     assert [x for x in counted if x["kernel"] in ("weigh", "combine") and not x["prefetches"]] == []
     in_fp8 = [x for x in counted if "FP8 queries" in x["call"]]
     assert {"E4M3" in name for x in in_fp8 for name in x["matrix"]} == {True}
 
     # Decode's narrow tile gives prefill's bits only if it multiplies with the same kind of instruction.
     kinds = {
-        (x["architecture"], name.partition(".")[0]) for x in counted if x["kernel"] == "combine" and "V3.2" in x["call"] for name in x["matrix"]
+        (x["architecture"], name.partition(".")[0])
+        for x in counted
+        if x["kernel"] == "combine" and "V3.2" in x["call"]
+        for name in x["matrix"]
     }
     assert len(kinds) == len(dict(kinds))
 
@@ -75,7 +83,17 @@ def test_kernels_fit_and_repeat_no_product(release):
     ("architecture", "words"),
     [
         ("sm_80", ["schedules.", "attention.infinite", "v41_page", "int8_scores_follow", "writing.quantised"]),
-        ("sm_90", ["schedules.prefill", "fp8_queries", "attention_page", "grouped.candidates", "writing.hadamard"]),
+        (
+            "sm_90",
+            [
+                "schedules.prefill",
+                "fp8_queries",
+                "attention_page",
+                "grouped.candidates",
+                "backward.scores_at",
+                "backward.attention_at",
+            ],
+        ),
     ],
 )
 def test_the_compilers_ir_keeps_the_contract_with_no_stray_access_or_race(architecture, words):

@@ -79,6 +79,8 @@ def _plan(architecture: str, tiles: Tiles, layout: Layout, operand: torch.dtype,
     tile = tiles.scores if groups == 1 else tiles.grouped_scores
     if operand == torch.float32:
         tile = tiles.fp32._replace(columns=tile.columns)
+    elif operand == torch.int8 and groups > 1:
+        tile = tile._replace(keys=tile.keys // 2)  # quantising the keys takes registers
     stages = tile.stages if head_dim <= tile.columns or groups > 1 else 1
     if groups == 1:
         kernel, max_queries, block_heads = scores.score, scores.MAX_QUERIES.value, min(tile.heads, power_of_two(heads))
