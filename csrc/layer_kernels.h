@@ -5,11 +5,11 @@
 
 namespace ic {
 
-constexpr int64_t kMaxVectors = 4;             // inputs that `project` multiplies by a matrix in one pass
-constexpr int64_t kRowBlock = 64;              // matrix rows that it takes at a time
-constexpr int64_t kMaxStreams = 4;             // rows that it reads side by side
+constexpr int64_t kMaxVectors = 4;               // inputs that `project` multiplies by a matrix in one pass
+constexpr int64_t kRowBlock = 64;                // matrix rows that it takes at a time
+constexpr int64_t kMaxStreams = 4;               // rows that it reads side by side
 constexpr int64_t kScaleRows = kMaxVectors + 1;  // enough for the scales of each stream, or for scaled inputs
-constexpr int64_t kColumnStep = 2 * kMaxLanes;  // rows of fp32 in scratch are padded to it
+constexpr int64_t kColumnStep = 2 * kMaxLanes;   // rows of fp32 in scratch are padded to it
 
 // Mirrored by NUMBERS in backends/cpu_layer.py. cache/weights.py says what the codes are.
 enum class Number : int64_t { f32, bf16, e4m3, int8, int4, e2m1, ue8m0, f16 };
@@ -53,12 +53,12 @@ struct Rotation {
 };
 
 struct LayerKernels {
-  // out[i][r] = input i . row (first + r), for up to kRowBlock rows. A block's columns must be all of a row, or a
-  // power of two from kMaxLanes. `first` is a multiple of kRowBlock. With scales, scratch holds kScaleRows padded rows.
+  // out[i][r] = input i . row (first + r), for up to kRowBlock rows from a multiple of that. A block's columns must be
+  // all of a row, or a power of two from kMaxLanes. With scales, scratch holds kScaleRows padded rows.
   void (*project)(Inputs inputs, const Matrix& matrix, int64_t first, float* scratch, float (*out)[kRowBlock]);
   // The same for a transposed matrix: out[i] = sum over r of inputs[i][r] * row r, padded to kMaxLanes.
   void (*combine)(Inputs inputs, Row first, int64_t stride, int64_t rows, float* out);
-  // Writes `count` rows from `first`, with any blocks, as contiguous floats. Scratch holds two padded rows.
+  // Writes `count` quantised rows from `first`, in any blocks, as floats. Scratch holds two padded rows.
   void (*widen_rows)(const Matrix& matrix, int64_t first, int64_t count, float* scratch, Dtype dtype, char* out);
   // Rounds padded fp32 values to a floating type.
   void (*narrow_row)(const float* values, int64_t count, Dtype dtype, char* out);

@@ -21,8 +21,8 @@ struct QuantizedLinearCall {
 };
 
 struct DequantizeCall {
-  Tensor out;     // [N,K]
-  Matrix weight;  // in any number
+  Tensor out;  // [N,K]
+  Matrix weight;
 };
 
 struct WriteCacheCall {

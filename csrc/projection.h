@@ -24,9 +24,9 @@ void project_block(const Kernels& kernels, Inputs inputs, const Matrix& matrix, 
   float sums[kMaxVectors][kRowBlock] = {}, offsets[kRowBlock] = {};
   if (bias.data) kernels.fp32->stage({bias.at(first), rows, bias.step(0), bias.dtype}, (char*)offsets);
   for (int64_t token = 0; token < inputs.count; token += kMaxVectors) {
-    const Inputs some = {inputs.data + token * inputs.stride, std::min(kMaxVectors, inputs.count - token), inputs.stride};
-    kernels.layer->project(some, matrix, first, scratch, sums);
-    for (int64_t i = 0; i < some.count; ++i) {
+    const int64_t count = std::min(kMaxVectors, inputs.count - token);
+    kernels.layer->project({inputs.data + token * inputs.stride, count, inputs.stride}, matrix, first, scratch, sums);
+    for (int64_t i = 0; i < count; ++i) {
       for (int64_t r = 0; r < kRowBlock; ++r) sums[i][r] += offsets[r];
       write(token + i, sums[i], rows);
     }

@@ -1,5 +1,5 @@
 // Quantising a row for a cache, and the Hadamard transform that may go before it.
-// The bits are those of cache/formats.py and ops/paged.py, whose steps these follow.
+// The bits are those of cache/formats.py and backends/reference.py, whose steps these follow.
 #pragma once
 
 namespace ic::IC_ISA {
@@ -47,8 +47,10 @@ inline float encode_e4m3(const float* values, int64_t count, bool ue8m0, char* c
 inline float encode_int8(const float* values, int64_t count, char* codes) {
   const float largest = at_least(largest_magnitude(values, count), 0x1p-30f);
   const bool is_finite = __builtin_isfinite(largest);
-  for (int64_t i = 0; i < count; i += kLanes)
-    store_some(codes + i, narrow(is_finite ? round_to_integers(load<F>(values + i) * (127 / largest)) : I{}), count - i);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const I steps = is_finite ? round_to_integers(load<F>(values + i) * (127 / largest)) : I{};
+    store_some(codes + i, narrow(steps), count - i);
+  }
   return is_finite ? largest / 127 : __builtin_nanf("");
 }
 
@@ -72,10 +74,12 @@ inline void encode_row(Format format, bool ue8m0, const float* values, int64_t s
       for (int64_t i = 0; i < size; i += 32) scales[i / 32] = encode_mxfp4(values + i, data + i / 2);
       return;
     case Format::fp8_mla:
-      for (int64_t i = 0; i < latent; i += 128) store(data + latent + i / 32, encode_e4m3(values + i, 128, true, data + i));
+      for (int64_t i = 0; i < latent; i += 128)
+        store(data + latent + i / 32, encode_e4m3(values + i, 128, true, data + i));
       return narrow_row(values + latent, kRope, Dtype::bf16, data + latent + 16);
     case Format::fp8_v4:
-      for (int64_t i = 0; i < latent; i += 64) scales[i / 64] = encode_ue8m0(encode_e4m3(values + i, 64, true, data + i));
+      for (int64_t i = 0; i < latent; i += 64)
+        scales[i / 64] = encode_ue8m0(encode_e4m3(values + i, 64, true, data + i));
       scales[latent / 64] = 0;
       return narrow_row(values + latent, kRope, Dtype::bf16, data + latent);
     default: return;  // gates.py keeps the other formats from here

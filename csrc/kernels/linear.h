@@ -82,7 +82,8 @@ inline Inputs scaled_inputs(Inputs inputs, const Matrix& matrix, int64_t row, fl
 inline void project(Inputs inputs, const Matrix& given, int64_t first, float* scratch, float (*out)[kRowBlock]) {
   Matrix matrix = given;
   bool scales_each_step = matrix.scales.data && matrix.scales.block_columns < matrix.columns;
-  if (scales_each_step && matrix.scales.block_rows % kRowBlock == 0) {  // these rows all have the same scales
+  // Where these rows all have the same scales, it is cheaper to apply those to the inputs.
+  if (scales_each_step && matrix.scales.block_rows % kRowBlock == 0) {
     inputs = scaled_inputs(inputs, matrix, first, scratch);
     matrix.scales.data = nullptr, scales_each_step = false;
   }

@@ -127,14 +127,15 @@ inline void widen_rows(const Matrix& matrix, int64_t first, int64_t count, float
   const int64_t columns = matrix.columns, out_step = columns * (dtype == Dtype::f32 ? 4 : 2);
   float* for_each_column = scratch + round_up(columns, kColumnStep);
   RowScales scales;
-  if (matrix.scales.data) scales.start(matrix, scratch);
+  scales.start(matrix, scratch);
   with_weights(matrix.number, [&](auto weights) {
     using W = decltype(weights);
     with_writer(dtype, [&](auto put) {
       for (int64_t r = first; r < first + count; ++r, out += out_step) {
-        const auto widen_by = [&](auto scale) { widen_row<W>(matrix.data + r * matrix.row_step, columns, scale, put, out); };
+        const char* row = matrix.data + r * matrix.row_step;
+        const auto widen_by = [&](auto scale) { widen_row<W>(row, columns, scale, put, out); };
         if constexpr (!W::kHasScales) {
-          widen_by([](int64_t) { return 1.f; });
+          return;  // torch widens floats
         } else if (const bool is_new = scales.move_to(r); scales.is_regular()) {
           widen_by([scratch, shift = scales.shift()](int64_t column) { return scratch[column >> shift]; });
         } else {

@@ -3,7 +3,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from indexcache.backends import gates
+from indexcache.backends import gates, widened
 from indexcache.contract.target import threads
 from indexcache.ops.linear import MIN_WEIGHTS, linear, per_head
 
@@ -83,3 +83,16 @@ def test_the_op_checks_its_own_arguments():
     for x, bias in ((X[..., :32], None), (X.expand(2**40, 2, 64), None), (X.double(), None), (X, torch.ones(3))):
         with pytest.raises(ValueError, match="must"):
             torch.ops.indexcache.linear(x, WEIGHT, bias, "cpu")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("tokens", "calls"), [(16, ["linear"] * 2), (17, [])])
+def test_bf16_without_its_instructions_is_summed_in_fp32(tokens, calls, monkeypatch, native_calls):
+    monkeypatch.setenv("INDEXCACHE_CPU_ISA", "portable")
+    monkeypatch.setattr(widened, "TILE_ELEMENTS", 200 * 64)
+    x, weight, bias = torch.randn(1, tokens, 64).bfloat16(), WEIGHT.bfloat16(), torch.randn(len(WEIGHT)).bfloat16()
+    exact = x.double() @ weight.double().T
+    torch.testing.assert_close(linear(x, weight, bias), (exact + bias).bfloat16())
+    by_head = per_head(x[:, :, None].expand(-1, -1, 4, -1), weight.view(4, -1, 64))
+    torch.testing.assert_close(by_head.flatten(2), exact.bfloat16())
+    assert native_calls == calls

@@ -10,7 +10,8 @@ from torch.nn import functional
 from indexcache.backends import cpu
 from indexcache.backends.tiles import own_precision, spans
 
-TILE_ELEMENTS = 1 << 21  # 8 MiB of fp32, which stays in the last cache between being written and read
+TILE_ELEMENTS = 1 << 22  # 16 MiB of fp32. With fewer than 256 rows, as of GLM-5's o_proj, a product slows down.
+MIN_TOKENS = 17  # for fewer, it costs less to widen each weight in a register, again for every four tokens
 
 _Tile = TypeVar("_Tile")
 

@@ -1,4 +1,4 @@
-"""A decode step of one GLM-5 layer, against the time that reading its bytes takes."""
+"""A decode step of one GLM-5 layer, against the time that reading its bytes takes; and its bf16 prefill."""
 
 import importlib.util
 import itertools
@@ -25,7 +25,8 @@ _READING = "reading as many bytes"
 
 def cases(setting: Setting) -> list[Case]:
     require_transformers()
-    return [partial(_measure, Setting(setting.device, torch.bfloat16, setting.quick, setting.tokens))]
+    in_bf16 = Setting(setting.device, torch.bfloat16, setting.quick, setting.tokens)
+    return [partial(_measure, in_bf16), partial(_prompt_linear, in_bf16)]
 
 
 def attention_ops(decoder: Any, run: Callable[[], object]) -> list[list[str]]:
@@ -57,6 +58,19 @@ def _measure(setting: Setting) -> list[Result]:
         if type(module) is nn.Linear and not name.endswith(("kv_b_proj", "weights_proj")):
             model.layers.set_submodule(name, _Fp8Linear(module))
     return [*results, layer.against_memory("FP8 weights")]
+
+
+@torch.no_grad()
+def _prompt_linear(setting: Setting) -> list[Result]:
+    """The run of tokens that a patched layer takes at a time, through a matrix as large as `q_b_proj`."""
+    tokens, inputs, outputs = (32, 256, 256) if setting.quick else (320, 2048, 16384)
+    x, weight = setting.randn(tokens, inputs), setting.randn(outputs, inputs)
+    wide_x, wide_weight = x.float(), weight.float()
+    contenders = {OURS: lambda _: linear(x, weight), "torch.mm in fp32": lambda _: wide_x @ wide_weight.T}
+    seconds = setting.race(contenders, [None])
+    return [
+        Result("bf16 linear layer", f"{tokens} tokens, {inputs} to {outputs}", seconds, 2 * tokens * weight.numel())
+    ]
 
 
 class _Layer:

@@ -19,7 +19,7 @@ def random_layers(run: Target) -> None:
     for rng in run.trials(24):
         heads, dtype = rng.choice([(), (), (3,)]), rng.choice(FLOATS[:2])
         inputs, outputs = rng.choice([1, 17, 300]), rng.choice([1, 63, 130])
-        x = torch.randn(*rng.choice([(1,), (3,), (2, 2), (4, 1)]), *heads, inputs).to(dtype)
+        x = torch.randn(*rng.choice([(1,), (3,), (2, 2), (4, 1), (9,)]), *heads, inputs).to(dtype)
         weight, bias = torch.randn(*heads, outputs, inputs).to(dtype), None
         if rng.random() < 0.3:
             weight = weight.mT.contiguous().mT

@@ -30,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     """As `torch.nn.functional.linear`: [...,out] from `x` [...,in], `weight` [out,in] and `bias` [out].
 
     The kernel takes up to four tokens in fp32 or bf16, with gradients off and at least `MIN_WEIGHTS` weights.
-    For more tokens in bf16 on a CPU without its instructions, the weight is widened to fp32 a tile at a time.
+    In bf16 on a CPU without its instructions it takes sixteen, and for more the weight is widened a tile at a time.
 
     >>> import torch
     >>> from indexcache.ops.linear import linear
@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     tensor([[3., 3.]])
     """
     if _may_serve(x, weight, bias, backend, weight_axes=2):
-        if _misfit(x, weight, bias) is None:
+        if _misfit(x, weight, bias) is None and _suits_kernel(x, weight.shape[1]):
             return _run(x, weight, bias)
         if _is_slow_in_torch(x, weight, bias) and x.shape[-1:] == weight.shape[1:]:
             out = _new_output(x, weight)
@@ -56,7 +56,7 @@ def per_head(x: Tensor, matrices: Tensor, *, backend: str | None = None) -> Tens
     torch.Size([1, 1, 4, 2])
     """
     may_serve = _may_serve(x, matrices, None, backend, weight_axes=3)
-    if may_serve and _misfit(x, matrices, None) is None:
+    if may_serve and _misfit(x, matrices, None) is None and _suits_kernel(x, x.shape[-2:].numel()):
         return _run(x, matrices, None)
     by_head = x.flatten(0, 1).transpose(0, 1)
     is_slow = may_serve and _is_slow_in_torch(x, matrices, None)
@@ -125,6 +125,10 @@ def _may_serve(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | No
     return weight.dim() == weight_axes and weight.numel() >= MIN_WEIGHTS
 
 
+def _suits_kernel(x: Tensor, token_elements: int) -> bool:
+    return x.numel() <= MAX_TOKENS * token_elements or widened.operand(x) != x.dtype
+
+
 def _is_slow_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     has_bias_of_its_kind = bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:1])
     is_bf16 = x.dtype == weight.dtype == torch.bfloat16 and has_bias_of_its_kind
@@ -143,8 +147,8 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if x_shape[-1] != shape[-1] or (len(shape) == 3 and x_shape[-2] != shape[0]):
         return "x must be [...,in] or [...,H,in] to match weight"
     token_elements = weight.numel() // shape[-2]
-    if not 0 < x.numel() <= MAX_TOKENS * token_elements:
-        return "x must hold one to four tokens"
+    if not 0 < x.numel() < widened.MIN_TOKENS * token_elements:
+        return "x must hold one to sixteen tokens"
     if bias is not None and (bias.dtype != dtype or not bias.is_cpu or bias.shape != shape[-2:-1]):
         return "bias must be [out], with the dtype and device of x"
     if weight.stride(-1) != 1 and (weight.stride(-2) != 1 or bias is not None):

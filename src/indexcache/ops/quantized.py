@@ -16,7 +16,6 @@ from indexcache.cache.weights import QuantizedWeight
 from indexcache.ops import arguments, shapes
 from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
 
-_MAX_TOKENS = 16  # beyond these, widening each weight once costs less than doing so for every four tokens
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WORK = Work(("linear",))
 _WEIGHT = "Tensor codes, str number, int columns, Tensor scales, int[] block, str? scale_number, float divisor"
@@ -97,7 +96,7 @@ class QuantizedLinear(NamedTuple):
         out = self.allocate()
         x, bias, backend, weight = self
         is_native = _is_native(backend, weight, x.dtype)
-        if is_native and 0 < x.numel() <= _MAX_TOKENS * weight.columns and cpu_layer.reads_in_place(weight):
+        if is_native and 0 < x.numel() < widened.MIN_TOKENS * weight.columns and cpu_layer.reads_in_place(weight):
             cpu_layer.quantized_linear(x if x.dim() <= 4 else x.flatten(0, -2), weight, bias, out.view(-1))
         elif out.numel():
             widen = cpu_layer.dequantize if is_native else _decode
