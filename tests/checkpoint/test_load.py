@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import published
 import tiny
 from indexcache import load, patch
-from indexcache.checkpoint import shards
+from indexcache.checkpoint import bulk, shards
 from indexcache.checkpoint.fingerprint import fingerprint, sampled_fingerprints
 from indexcache.checkpoint.modules import is_streamed, stored_modules
 
@@ -210,6 +210,21 @@ def test_a_failed_read_is_raised_and_tried_again(miniature, tmp_path):
         model(IDS)
     (folder / _SHARD).write_bytes(content)
     assert torch.equal(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+@torch.no_grad()
+def test_large_tensors_are_read_into_recycled_pages(miniature, tmp_path, monkeypatch, is_direct):
+    folder = shutil.copytree(miniature("glm-5.2", "fp8")[0], tmp_path / "copy")
+    expected, model = load(folder)(IDS).logits, load(folder, max_memory=0)
+    _store(model).reader.is_direct = is_direct
+    monkeypatch.setattr(bulk, "MIN_BYTES", 1)
+    monkeypatch.delattr(shards.Entry, "read")
+    for _ in range(2):
+        assert torch.equal(model(IDS).logits, expected)
+    (folder / _SHARD).write_bytes(b"")
+    with pytest.raises(ValueError, match=f"{_SHARD} ends before"):
+        model(IDS)
 
 
 def test_an_indexer_that_is_missing_cannot_be_full(miniature, tmp_path):

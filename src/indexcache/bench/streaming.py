@@ -18,6 +18,7 @@ from indexcache.bench.memory import peak_memory
 from indexcache.bench.timing import OURS, Case, Result, Setting
 from indexcache.calibrate.evaluate import evaluate_pattern
 from indexcache.calibrate.model import CalibrationModel
+from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.load import empty_model, load_config
 from indexcache.checkpoint.loader import load
 from indexcache.checkpoint.modules import stored_modules
@@ -47,7 +48,8 @@ def _measure(setting: Setting, lengths: tuple[int, int]) -> list[Result]:
 def measure_checkpoint(folder: Path, setting: Setting, lengths: tuple[int, ...]) -> list[Result]:
     limit, results = 0 if setting.quick else _MAX_MEMORY, []
     model = CalibrationModel(load(folder, dtype=setting.dtype, device=setting.device, max_memory=limit))
-    store, read_rate = next(iter(stored_modules(model.model).values())).store, _read_rate(folder)
+    store = next(iter(stored_modules(model.model).values())).store
+    read_rate = _read_rate(folder, store.reader)
     size = 128 if setting.quick else 2048
     a, b = setting.randn(size, size), setting.randn(size, size)
     for length in lengths:
@@ -72,7 +74,8 @@ def measure_checkpoint(folder: Path, setting: Setting, lengths: tuple[int, ...])
 
 def write_checkpoint(folder: Path, quick: bool) -> None:
     """A small vocabulary keeps the head's product, which is an easy one, out of the figures."""
-    keys = {"model_type": "glm_moe_dsa", "num_hidden_layers": _LAYERS, "first_k_dense_replace": 0, "vocab_size": 4096}
+    keys: dict[str, Any] = {"model_type": "glm_moe_dsa", "num_hidden_layers": _LAYERS, "first_k_dense_replace": 0}
+    keys["vocab_size"] = 4096
     keys["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [_BLOCK, _BLOCK]}
     (folder / "config.json").write_text(json.dumps(keys | (_QUICK if quick else {})))
 
@@ -116,12 +119,12 @@ def _flops(config: Any, length: int) -> float:
     return 2.0 * _LAYERS * (length * weights + attended * heads * (row + latent) + scored * index_width)
 
 
-def _read_rate(folder: Path) -> float:
-    """Bytes a second from the disk, with one layer's tensors read in turn and nothing else to do."""
-    entries = [entry for name, entry in read_entries(folder).items() if ".layers.0." in name]
+def _read_rate(folder: Path, reader: BulkReader) -> float:
+    """Bytes a second from the disk, with the tensors read in turn as the model reads them, and nothing else to do."""
+    entries = read_entries(folder).values()
     _evict(folder)
     started = time.perf_counter()
-    return sum(entry.read().nbytes for entry in entries) / (time.perf_counter() - started)
+    return sum(reader.read(entry, recycle=True).nbytes for entry in entries) / (time.perf_counter() - started)
 
 
 def _evict(folder: Path) -> None:

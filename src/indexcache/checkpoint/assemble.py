@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from indexcache.checkpoint import budget
 from indexcache.checkpoint.budget import Kind, Need
+from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.modules import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
 from indexcache.checkpoint.names import Place, find_places
 from indexcache.checkpoint.store import EXPERTS_AHEAD, Store
@@ -161,7 +162,8 @@ def _put_in_stand_ins(
             blocks[candidate.block] += candidate.weights
     to_read = [weight for candidate in kept for weight in candidate.weights]
     resident = {weight: on_device(weight.read(), device) for weight in bar(to_read, "Loading", "matrix")}
-    store, before = Store(blocks, resident, holds_experts), set(model.state_dict())
+    reader = BulkReader(sum(weight.nbytes for candidate in streamed for weight in candidate.weights))
+    store, before = Store(blocks, resident, reader, holds_experts), set(model.state_dict())
 
     for candidate in streamed + kept:
         stock, like = candidate.stock, torch.empty(0, dtype=candidate.dtype, device=device)

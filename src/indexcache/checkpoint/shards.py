@@ -50,13 +50,16 @@ class Entry:
         row_bytes = self.nbytes // self.shape[0]
         return self._read([self.offset + row * row_bytes for row in rows], row_bytes).view(len(rows), *self.shape[1:])
 
+    def cut_short(self) -> ValueError:
+        return ValueError(f"{self.path} ends before {self.name} does; it has changed since it was opened")
+
     def _read(self, offsets: list[int], size: int) -> Tensor:
         pieces = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             for offset, piece in zip(offsets, pieces.numpy(), strict=True):
                 file.seek(offset)
                 if file.readinto(piece) != size:
-                    raise ValueError(f"{self.path} ends before {self.name} does; it has changed since it was opened")
+                    raise self.cut_short()
         return pieces.flatten().view(self.dtype)
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.weights import StoredWeight, Weight, on_device
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
@@ -20,17 +21,21 @@ class Store:
     """
 
     def __init__(
-        self, blocks: list[list[StoredWeight]], resident: dict[StoredWeight, Weight], holds_experts: bool
+        self,
+        blocks: list[list[StoredWeight]],
+        resident: dict[StoredWeight, Weight],
+        reader: BulkReader,
+        holds_experts: bool,
     ) -> None:
         """`blocks` leaves out the experts. With `holds_experts`, there is room for all of one layer's."""
-        self.holds_experts = holds_experts
+        self.reader, self.holds_experts = reader, holds_experts
         self.bytes_read = 0  # since loading
         self._blocks = [[weight for weight in block if weight not in resident] for block in blocks]
         self._resident = resident
         self._block: int | None = None
         self._held: dict[StoredWeight, Future[Weight]] = {}
         self._lock = threading.RLock()
-        self._readers = ThreadPoolExecutor(2, "indexcache-read")
+        self._threads = ThreadPoolExecutor(2, "indexcache-read")
 
     def __deepcopy__(self, memo: object) -> "Store":
         return self  # its weights never change
@@ -86,14 +91,18 @@ class Store:
             return self._resident_on(weight, device)
         with self._lock:
             self._enter(block, device)
-            pending = self._held.get(weight) or self._start(weight, device)
+            pending = self._held.get(weight) or self._start(weight, device, is_expert=True)
             if self.holds_experts:
                 self._held[weight] = pending
         return pending
 
-    def _start(self, weight: StoredWeight, device: torch.device) -> Future[Weight]:
+    def _start(self, weight: StoredWeight, device: torch.device, is_expert: bool = False) -> Future[Weight]:
         self.bytes_read += weight.nbytes
-        return self._readers.submit(lambda: on_device(weight.read(), device))
+        return self._threads.submit(self._read, weight, device, is_expert)
+
+    def _read(self, weight: StoredWeight, device: torch.device, is_expert: bool) -> Weight:
+        parts = {role: self.reader.read(entry, recycle=is_expert) for role, entry in weight.entries.items()}
+        return on_device(weight.from_parts(parts), device)
 
     def _wait(self, pending: Weight | Future[Weight]) -> Weight:
         try:

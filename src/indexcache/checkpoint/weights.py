@@ -55,7 +55,9 @@ class StoredWeight:
         return StoredWeight(entries, self.shape[1:], self.interpret)
 
     def read(self) -> Weight:
-        parts = {role: entry.read() for role, entry in self.entries.items()}
+        return self.from_parts({role: entry.read() for role, entry in self.entries.items()})
+
+    def from_parts(self, parts: Parts) -> Weight:
         return parts["weight"] if self.interpret is None else self.interpret(parts)
 
     def read_values(self, dtype: torch.dtype | None = None) -> Tensor:
