@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import published
 import tiny
 from indexcache import distill, load, patch, search
+from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.sweep.run import sweep
 from indexcache.checkpoint import shards
 from indexcache.checkpoint.modules import stored_modules
 from indexcache.cli import main
@@ -74,6 +77,23 @@ def test_a_default_search_of_78_layers_reads_at_most_60_checkpoints(tmp_path, re
     assert report["layer_passes"] < report["paper_passes"] / 5
     assert plan["layer_passes"] == pytest.approx(report["layer_passes"], rel=0.25)
     assert plan["read_bytes"] == pytest.approx(read, rel=0.35)
+
+
+def test_a_rank_may_have_no_samples(miniature):
+    model = CalibrationModel(load(miniature("v3.2", "fp8")[0], max_memory=0))
+    assert sweep(model, [], ["FFFF"], print) == {"FFFF": []}
+
+
+def test_too_little_disk_is_found_before_any_weight_is_read(miniature, tmp_path, capsys, monkeypatch, reads):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert main(["search", str(miniature("v3.2", "fp8")[0]), "--memory", "0", "--out", str(tmp_path / "s.json")]) == 1
+    assert "TMPDIR" in capsys.readouterr().err
+    assert not reads
+
+
+def test_the_streaming_benchmark(capsys):
+    results = _json(capsys, "bench", "--quick", "--only", "streaming")["results"]
+    assert [result["moved_bytes"] > 10**6 for result in results] == [True, True]
 
 
 def test_a_dry_run_needs_only_the_config(miniature, tmp_path, capsys, monkeypatch):
@@ -166,6 +186,10 @@ def test_save_pretrained_loses_no_stored_weight(miniature, tmp_path):
     folder = miniature("v3.2", "fp8")[0]
     model = load(folder, dtype=torch.float32, max_memory=0)
     model.model.norm.weight *= 2
+    model.config.rope_parameters["factor"] = 9.0
+    model.save_pretrained(tmp_path / "edited")
+    assert load(tmp_path / "edited").config.rope_parameters["factor"] == 9
+    model.config.rope_parameters["factor"] = 4
     model.save_pretrained(tmp_path / "plain")
     patch(model, "FSSF")
     model.save_pretrained(tmp_path / "patched")

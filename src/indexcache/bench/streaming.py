@@ -18,6 +18,7 @@ from indexcache.bench.memory import peak_memory
 from indexcache.bench.timing import OURS, Case, Result, Setting
 from indexcache.calibrate.evaluate import evaluate_pattern
 from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
 from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.load import empty_model, load_config
 from indexcache.checkpoint.loader import load
@@ -57,7 +58,7 @@ def measure_checkpoint(folder: Path, setting: Setting, lengths: tuple[int, ...])
         _evict(folder)
         resident, read_before = psutil.Process().memory_info().rss, store.bytes_read
         with peak_memory(setting.device) as peak:
-            seconds = evaluate_pattern(model, "F" * _LAYERS, [tokens]).seconds
+            seconds = evaluate_pattern(model, "F" * _LAYERS, [tokens], DEFAULT_MEMORY).seconds
         read, flops = store.bytes_read - read_before, _flops(model.config, length)
         mm_rate = 2 * size**3 / setting.race({"mm": lambda _: a @ b}, [None])["mm"]
         figures = {

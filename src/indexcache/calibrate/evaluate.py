@@ -45,12 +45,12 @@ def evaluate(model: LanguageModel, runs: list[Tensor], label: str = "Evaluating"
 
 
 def evaluate_pattern(
-    model: CalibrationModel, pattern: Letters, runs: list[Tensor], label: str = "Evaluating"
+    model: CalibrationModel, pattern: Letters, runs: list[Tensor], memory: int, label: str = "Evaluating"
 ) -> Evaluation:
     """A streamed model takes many windows through a layer together, so that it is read once for them all."""
     with model.eval_mode():
         if model.is_streamed:
-            return _timed(runs, functools.partial(_by_layers, model, pattern, runs, label))
+            return _timed(runs, functools.partial(_by_layers, model, pattern, runs, memory, label))
         model.set_letters(pattern)
         return evaluate(model.model, runs, label)
 
@@ -62,14 +62,14 @@ def _timed(runs: list[Tensor], summed_loss: Callable[[], float]) -> Evaluation:
     return Evaluation(loss, predicted, time.perf_counter() - started)
 
 
-def _by_layers(model: CalibrationModel, pattern: Letters, runs: list[Tensor], label: str) -> float:
+def _by_layers(model: CalibrationModel, pattern: Letters, runs: list[Tensor], memory: int, label: str) -> float:
     def summed_loss(batch: list[Tensor], number: int, hidden: Tensor) -> float:
         return sum(float(losses.sum()) for losses in model.token_losses(hidden, batch[number]))
 
     total = 0.0
     for span in spans(len(runs), max(1, _SWEEP_TOKENS // runs[0].shape[1])):
         batch = [run.to(model.device) for run in runs[span]]
-        total += sum(sweep(model, batch, [pattern], functools.partial(summed_loss, batch), label=label)[pattern])
+        total += sum(sweep(model, batch, [pattern], functools.partial(summed_loss, batch), memory, label)[pattern])
     return total
 
 

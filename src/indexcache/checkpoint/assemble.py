@@ -19,7 +19,7 @@ from indexcache.checkpoint.budget import Kind, Need
 from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.modules import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
 from indexcache.checkpoint.names import Place, find_places
-from indexcache.checkpoint.store import EXPERTS_AHEAD, Store
+from indexcache.checkpoint.store import Store
 from indexcache.checkpoint.weights import StoredWeight, on_device
 from indexcache.progress import bar
 
@@ -52,10 +52,15 @@ class _Candidate:
     def need(self) -> Need:
         stored = sum(weight.nbytes for weight in self.weights)
         widened = sum(math.prod(weight.shape) for weight in self.weights) * self.dtype.itemsize
-        absorbed = widened if self.name.endswith("kv_b_proj") else 0
-        at_once = {Kind.EMBEDDING: 0, Kind.EXPERTS: stored // len(self.matrices) * (EXPERTS_AHEAD + 2)}
-        resident = stored + absorbed if self.is_quantized else widened
-        return Need(self.kind, self.block, resident, stored, at_once.get(self.kind, stored))
+        return budget.need_of(
+            self.name,
+            self.kind,
+            self.block,
+            stored,
+            widened,
+            experts=len(self.matrices),
+            is_quantized=self.is_quantized,
+        )
 
 
 def assemble(
@@ -66,9 +71,7 @@ def assemble(
     sources = _checked_sources(model, places, weights)
     candidates = _find_candidates(model, sources, dtype)
     needs = [candidate.need for candidate in candidates]
-    replaceable = {id(x) for candidate in candidates for x in candidate.stock.parameters() if x.dim() > 1}
-    fixed_bytes = sum(4 * x.numel() for x in model.parameters() if id(x) not in replaceable)
-    resident, holds_experts = budget.divide(max_memory, fixed_bytes, needs)
+    resident, holds_experts = budget.divide(max_memory, fixed_bytes(model, [x.stock for x in candidates]), needs)
 
     streamed = [x for x, stays in zip(candidates, resident, strict=True) if not stays]
     tied = {weight for candidate in streamed for weight in candidate.weights}  # a head streams with its embedding
@@ -77,6 +80,12 @@ def assemble(
     replaced = _put_in_stand_ins(model, streamed, kept, device, holds_experts)
     rest = {name: _Unread(weights[name]) for name, place in places.items() if place.target not in replaced}
     return _load_rest(model, rest, dtype, device)
+
+
+def fixed_bytes(model: nn.Module, streamable: list[nn.Module]) -> int:
+    """Of the weights that are always resident, as if all were fp32, which the largest of them are."""
+    matrices = {id(weight) for module in streamable for weight in module.parameters() if weight.dim() > 1}
+    return sum(4 * weight.numel() for weight in model.parameters() if id(weight) not in matrices)
 
 
 def _checked_sources(model: nn.Module, places: Mapping[str, Place], weights: Mapping[str, StoredWeight]) -> Sources:
@@ -134,7 +143,8 @@ def kind_of(name: str, module: nn.Module) -> Kind | None:
     if type(module) is nn.Embedding:
         return Kind.EMBEDDING
     is_stack = [name for name, _ in module.named_parameters(recurse=False)] == _EXPERT_PARAMETERS
-    return Kind.EXPERTS if is_stack and getattr(module, "is_transposed", True) is False else None
+    is_plain = getattr(module, "has_gate", False) and not (module.is_transposed or module.has_post_expert_norm)
+    return Kind.EXPERTS if is_stack and is_plain else None
 
 
 def _is_grouped_linear(module: nn.Module) -> bool:

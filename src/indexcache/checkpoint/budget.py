@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+EXPERTS_AHEAD = 2  # that are being read while one is multiplied
+
 
 class Kind(IntEnum):
     """In the order in which they are given memory: by how much reading a byte of it saves."""
@@ -26,6 +28,13 @@ class Need(NamedTuple):
     resident_bytes: int
     stored_bytes: int
     bytes_at_once: int  # in memory while it is streamed
+
+
+def need_of(name: str, kind: Kind, block: int, stored: int, widened: int, *, experts: int, is_quantized: bool) -> Need:
+    """From a module's bytes as they are stored, and in the model's dtype."""
+    absorbed = widened if name.endswith("kv_b_proj") else 0  # latent attention keeps this one widened too
+    at_once = {Kind.EMBEDDING: 0, Kind.EXPERTS: stored // experts * (EXPERTS_AHEAD + 2)}.get(kind, stored)
+    return Need(kind, block, stored + absorbed if is_quantized else widened, stored, at_once)
 
 
 class Budget(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from indexcache.checkpoint.modules import StoredModule, is_streamed
 from indexcache.checkpoint.shards import as_bytes
 from indexcache.checkpoint.weights import StoredWeight
+from indexcache.progress import bar
 
 PREFIX = "sha256:"  # which the sampled fingerprints of older files lack
 
@@ -43,7 +44,7 @@ class _Weight(NamedTuple):
 def fingerprint(model: nn.Module, include: Callable[[str], bool] = lambda name: True) -> str:
     """Covers every value of the named weights, but not their device, their offloading or a lossless change of dtype."""
     digest = hashlib.sha256()
-    for weight in _weights(model, ""):
+    for weight in bar(_weights(model, ""), "Fingerprint", "weight", shown=is_streamed(model)):
         if include(weight.name):
             digest.update(repr((weight.name, weight.shape)).encode())
             for piece in weight.content():

@@ -13,7 +13,7 @@ import torch
 from indexcache.backends import cpu
 from indexcache.checkpoint.assemble import assemble
 from indexcache.checkpoint.schemes import scheme_of
-from indexcache.checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_entries, read_weight_map
+from indexcache.checkpoint.shards import SINGLE_FILE, read_entries, read_weight_map
 from indexcache.checkpoint.weights import StoredWeight
 from indexcache.files import read_json_object
 from indexcache.hf.compat import require_transformers
@@ -21,6 +21,7 @@ from indexcache.protocols import Config, Tokenizer
 
 _CPU = torch.device("cpu")
 _GENERATION_FILE = "generation_config.json"
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "LICENSE*")  # which a saved copy should have
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -90,7 +91,7 @@ def download(source: str, *, offline: bool = False) -> Path:
     if Path(source := _checked(source)).is_dir():
         return Path(source).absolute()
     fetch = functools.partial(snapshot_download, source, local_files_only=offline)
-    folder = Path(fetch(allow_patterns=["config.json", _GENERATION_FILE, INDEX_FILE, SINGLE_FILE]))
+    folder = Path(fetch(allow_patterns=[*_SMALL_FILES, SINGLE_FILE], ignore_patterns="*/*"))
     if not (folder / SINGLE_FILE).is_file():
         fetch(allow_patterns=sorted(set(read_weight_map(folder).values())))
     return folder

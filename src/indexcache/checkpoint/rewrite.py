@@ -100,6 +100,18 @@ def plan_rewrite(model: Any, without: Collection[nn.Module] = ()) -> Rewrite | N
     return rewrite
 
 
+def require_room_for_indexers(model: Any, out: Path) -> None:
+    """Raises if `out`'s disk could not hold the model once its indexers have changed."""
+    if (source := _source_of(model)) is None:
+        return
+    place, entries = next(x for x in (out.absolute(), *out.absolute().parents) if x.exists()), read_entries(source)
+    can_link = {path: path.stat().st_dev == place.stat().st_dev for path in {x.path for x in entries.values()}}
+    written = {x.path for name, x in entries.items() if "indexer" in name or not can_link[x.path]}
+    needed, free = sum(path.stat().st_size for path in written), shutil.disk_usage(place).free
+    if needed > free:
+        raise OSError(f"{out} will need {needed / 2**30:,.1f} GiB, but its disk has {free / 2**30:,.1f} GiB free")
+
+
 def save_pretrained(model: LanguageModel, save_directory: str | os.PathLike[str]) -> None:
     """For a model with quantised or streamed weights. The folder must be new or empty."""
     rewrite = plan_rewrite(model)
@@ -131,6 +143,8 @@ def _with_changes(keys: dict[str, Any], before: dict[str, Any], after: dict[str,
             continue
         is_nested = key.endswith("_config") and all(isinstance(x.get(key), dict) for x in (keys, before, after))
         changed[key] = _with_changes(keys[key], before[key], value) if is_nested else value
+    if before.get("rope_parameters") != after.get("rope_parameters"):  # its former names would win
+        return {key: value for key, value in changed.items() if key not in ("rope_scaling", "rope_theta")}
     return changed
 
 

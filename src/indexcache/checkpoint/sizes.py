@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from indexcache.checkpoint import budget
-from indexcache.checkpoint.assemble import kind_of, layer_of
-from indexcache.checkpoint.budget import Kind, Need
+from indexcache.checkpoint.assemble import fixed_bytes, kind_of, layer_of
+from indexcache.checkpoint.budget import Kind
 from indexcache.checkpoint.load import quantization_keys
 from indexcache.checkpoint.schemes import scheme_of
-from indexcache.checkpoint.store import EXPERTS_AHEAD
 
 
 class Part(NamedTuple):
@@ -31,7 +30,7 @@ class Sizes(NamedTuple):
 def estimate_sizes(model: Any, dtype: torch.dtype, max_memory: float) -> Sizes:
     """For a model on the meta device, as `load` would place it. Scales are not counted."""
     config, scheme = model.config.get_text_config(), scheme_of(quantization_keys(model.config))
-    depth, parts, needs = config.num_hidden_layers, [], []
+    depth, modules, parts, needs = config.num_hidden_layers, [], [], []
     for name, module in model.named_modules():
         if (kind := kind_of(name, module)) is None:
             continue
@@ -41,10 +40,10 @@ def estimate_sizes(model: Any, dtype: torch.dtype, max_memory: float) -> Sizes:
         stored = int(count * (4 if is_fp4 else scheme.bits if is_quantized else 16) / 8)
         experts = len(module.down_proj) if kind == Kind.EXPERTS else 1
         share = {Kind.EMBEDDING: 0, Kind.EXPERTS: getattr(config, "num_experts_per_tok", 1) / experts}.get(kind, 1)
-        at_once = {Kind.EMBEDDING: 0, Kind.EXPERTS: stored // experts * (EXPERTS_AHEAD + 2)}.get(kind, stored)
-        resident = stored if is_quantized else count * dtype.itemsize
-        needs.append(Need(kind, depth if layer is None else layer, resident, stored, at_once))
+        block, widened = depth if layer is None else layer, count * dtype.itemsize
+        needs.append(budget.need_of(name, kind, block, stored, widened, experts=experts, is_quantized=is_quantized))
+        modules.append(module)
         parts.append(Part(kind, layer, count * share, stored, is_resident=False))
-    placed = budget.divide(max_memory, 0, needs)
+    placed = budget.divide(max_memory, fixed_bytes(model, modules), needs)
     parts = [part._replace(is_resident=stays) for part, stays in zip(parts, placed.resident, strict=True)]
     return Sizes(parts, placed.holds_experts, scheme.name)

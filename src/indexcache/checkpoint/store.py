@@ -7,12 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from indexcache.checkpoint.budget import EXPERTS_AHEAD
 from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.weights import StoredWeight, Weight, on_device
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
-
-EXPERTS_AHEAD = 2  # that are being read while one is multiplied
 
 
 class Store:

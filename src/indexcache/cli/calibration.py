@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import datetime
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from indexcache.calibrate.corpus import read_documents
 from indexcache.cli import corpus, options
 from indexcache.cli import model as models
 from indexcache.sample import sample_text
+
+_RANK_TIMEOUT = datetime.timedelta(days=7)  # a rank with one sample fewer waits for a whole sweep of a big model
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def _ranks(arguments: argparse.Namespace) -> Iterator[int]:
         return
     if on_cuda := options.chosen_device(arguments).type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if on_cuda else "gloo")
+    dist.init_process_group("nccl" if on_cuda else "gloo", timeout=_RANK_TIMEOUT)
     try:
         yield dist.get_rank()
     finally:

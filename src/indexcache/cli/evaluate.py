@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     corpus.configure(parser)
     parser.add_argument("--context", metavar="N", type=length, help="tokens in a window (default: 8 times k)")
     parser.add_argument("--max-tokens", metavar="N", type=length, help="take the loss on no more than this many")
+    options.add_memory(parser)
     options.add_questions(parser, default=16)
     parser.add_argument(
         "--lengths", metavar="N", type=length, nargs="+", help="of that test (default: a window, and half of one)"
@@ -43,12 +44,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if longest <= described.dense_length:
         warnings.warn(f"{longest} tokens fit in k={report['top_k']}, so every pattern gives this loss", stacklevel=1)
     model = CalibrationModel(patched)
-    result = baseline = evaluate_pattern(model, report["pattern"], runs)
+    result = baseline = evaluate_pattern(model, report["pattern"], runs, arguments.memory)
     if not math.isfinite(result.perplexity):
         raise ValueError(f"the loss is {result.loss}; the model's weights or activations are not finite")
 
     if not model.is_baseline(report["pattern"]):
-        baseline = evaluate_pattern(model, model.baseline_pattern, runs, f"Evaluating, {model.baseline_name}")
+        baseline = evaluate_pattern(
+            model, model.baseline_pattern, runs, arguments.memory, f"Evaluating, {model.baseline_name}"
+        )
     retrieval = compare_retrieval(
         model,
         {"patched": report["pattern"]},
@@ -57,6 +60,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         lengths=sorted(set(arguments.lengths or default_lengths(model, longest))),
         questions=arguments.questions,
         seed=arguments.seed,
+        memory=arguments.memory,
     )
     return {
         **report,

@@ -65,6 +65,12 @@ def add_questions(parser: argparse.ArgumentParser, default: int) -> None:
     )
 
 
+def add_memory(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory", metavar="SIZE", type=size, default="2GiB", help="for activations; more go to disk (default: 2GiB)"
+    )
+
+
 def add_dtype(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--dtype",

@@ -1,7 +1,6 @@
 """Find the sharing pattern with the least loss on some text, and write a report."""
 
 import argparse
-import sys
 from fractions import Fraction
 from typing import Any
 
@@ -38,13 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     calibration.configure(parser)
     options.add_questions(parser, default=32)
-    parser.add_argument(
-        "--memory",
-        metavar="SIZE",
-        type=options.size,
-        default="2GiB",
-        help="for activations; more go to disk (default: 2GiB)",
-    )
+    options.add_memory(parser)
     parser.add_argument(
         "--out",
         metavar="FILE",
@@ -68,6 +61,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if page.resolve() == arguments.out.resolve():
         raise ValueError("--out and --report name the same file")
     html.check_replaceable(page)
+    plan = search_plan.make(arguments)
+    search_plan.require_disk(plan)
+    if is_big := arguments.max_memory is not None:  # its checks read every weight, which the user should not wait for
+        search_plan.announce(plan)
+
     with calibration.job(arguments, arguments.samples) as job:
         from indexcache.calibrate.model import CalibrationModel
         from indexcache.calibrate.search.greedy import Search, paper_passes
@@ -76,8 +74,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
         samples, answers = _with_codes(arguments, job)
         search = Search(job.model, samples, arguments.keep, save=arguments.out, answers=answers, **chosen)
-        if job.is_first_rank:
-            print(search_plan.render(search_plan.make(arguments)), end="\n\n", file=sys.stderr)
+        if not is_big:
+            search_plan.announce(plan)
         result = search.run()
         model = CalibrationModel(job.model)
         result.held_out = assess(model, result, job.held_out, job.tokenizer, arguments.questions, arguments.memory)
@@ -90,6 +88,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         **pattern.engine_flags(result.pattern.to_config() | model.option_keys),
         "engines_share": model.family.engines_share,
         "verdict": verdict.on_search(result.held_out),
+        "streamed": model.is_streamed,
         "samples": len(job.samples),
         "paper_passes": paper_passes(result, model.depth),
         "machine": info.machine(info.run(), options.chosen_device(arguments).type),
@@ -112,7 +111,7 @@ def render(report: dict[str, Any]) -> str:
     speed_up = held["seconds"].get("unpatched", held["seconds"]["all"]) / held["seconds"]["searched"]
     facts = [
         f"{text.kept(report['pattern'])} run, {speed_up:.2f}x as fast as the {baseline['name']} model at "
-        f"{held['tokens']:,} tokens.",
+        f"{held['tokens']:,} tokens{', reading included' * report['streamed']}.",
         f"The search took {text.duration(report['seconds'])}: {report['layer_passes']:,} layer passes on each of "
         f"{report['samples']} samples, where the paper's takes {report['paper_passes']:,}.",
         f"Wrote {report['out']} and {report['report']}.",

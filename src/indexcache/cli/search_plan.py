@@ -4,6 +4,9 @@ import argparse
 import dataclasses
 import math
 import os
+import shutil
+import sys
+import tempfile
 from typing import Any
 
 from indexcache.cli import calibration, options, text
@@ -33,7 +36,8 @@ def make(arguments: argparse.Namespace) -> dict[str, Any]:
             result = dataclasses.replace(saved, keep=keep)
 
     tokens = calibration.sample_length(arguments, described)
-    work = estimate.Workload(math.ceil(arguments.samples / ranks), tokens, dtype, device, arguments.memory)
+    samples, held_out = (math.ceil(count / ranks) for count in (arguments.samples, arguments.held_out))
+    work = estimate.Workload(samples, held_out, tokens, dtype, device, arguments.memory)
     return {
         "model": arguments.model,
         "scheme": sizes.scheme,
@@ -45,6 +49,19 @@ def make(arguments: argparse.Namespace) -> dict[str, Any]:
         "disk_rate": estimate.DISK_RATE,
         **dataclasses.asdict(estimate.estimate(model, sizes, result, work)),
     }
+
+
+def require_disk(plan: dict[str, Any]) -> None:
+    if plan["disk_bytes"] and plan["disk_bytes"] > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+        raise OSError(
+            f"activations will take {text.size(plan['disk_bytes'])}, but {tempfile.gettempdir()} has "
+            f"{text.size(free)} free; set TMPDIR to a larger disk, or raise --memory"
+        )
+
+
+def announce(plan: dict[str, Any]) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(render(plan), end="\n\n", file=sys.stderr)
 
 
 def render(plan: dict[str, Any]) -> str:

@@ -16,6 +16,8 @@ from indexcache.checkpoint.sizes import Sizes
 from indexcache.search_result import SearchResult
 
 DISK_RATE = 2e9  # bytes a second, as from one NVMe drive
+_REPORT_PATTERNS = 9  # whose held-out loss is measured
+_OTHER_REPORT_PASSES = (9, 1, 1, 1)  # in its other sweeps: retrieval, the overlap and two timings
 _EFFICIENCY = 0.6  # of a whole layer, against one large product
 _SECONDS_PER_CALL = 1e-3  # of a layer, in Python
 
@@ -25,6 +27,7 @@ class Workload:
     """One rank's."""
 
     samples: int
+    held_out: int
     tokens: int  # in each
     dtype: torch.dtype
     device: torch.device
@@ -45,34 +48,38 @@ class Estimate:
 
 
 def estimate(model: CalibrationModel, sizes: Sizes, result: SearchResult, work: Workload) -> Estimate:
-    """Of the sweeps that `result` still lacks. The report then takes about one more."""
+    """Of the sweeps that `result` still lacks, and of the report."""
     hidden_bytes = work.tokens * model.family.residual_width(model.config) * work.dtype.itemsize
     lane_bytes = hidden_bytes + work.tokens * 4 * model.top_k
     together = group_size(hidden_bytes, work.memory)
     streamed = [part for part in sizes.parts if not part.is_resident and part.kind != Kind.EMBEDDING]
     sweeps = [lane_counts(patterns, model.indexed_layers, model.depth) for patterns in _rehearse(result)]
+    # For each sweep, the passes through each layer, of all the samples.
+    work_done = [[lanes * work.samples for lanes in sweep] for sweep in sweeps]
+    work_done += [[passes] * model.depth for passes in (_REPORT_PATTERNS * work.held_out, *_OTHER_REPORT_PASSES)]
 
-    read = flops = 0.0
-    is_reread = False
-    for lanes in sweeps:
-        for part in streamed:
-            passes = lanes[-1 if part.layer is None else part.layer] * work.samples
-            reads = math.ceil(passes / together) if part.kind == Kind.EXPERTS and not sizes.holds_experts else 1
-            read, is_reread = read + reads * part.stored_bytes, is_reread or reads > 1
-        flops += sum(2 * x.weights_per_token * lanes[-1 if x.layer is None else x.layer] for x in sizes.parts)
-        flops += sum(lanes) * _attention_flops(model, work.tokens)
+    read, flops, is_reread = sum(part.stored_bytes for part in streamed), 0.0, False  # the fingerprint reads them once
+    for passes in work_done:
+        for part in sizes.parts:
+            own = passes[-1 if part.layer is None else part.layer]
+            flops += 2 * part.weights_per_token * own
+            if not part.is_resident and part.kind != Kind.EMBEDDING:
+                reads = math.ceil(own / together) if part.kind == Kind.EXPERTS and not sizes.holds_experts else 1
+                read, is_reread = read + reads * part.stored_bytes, is_reread or reads > 1
+        flops += sum(passes) * _attention_flops(model, work.tokens)
 
-    passes, rate = sum(map(sum, sweeps)), _matmul_rate(work)
-    waiting = max((lanes[-1] for lanes in sweeps), default=0) * lane_bytes * (work.samples if streamed else 1)
-    compute = work.samples * (flops * work.tokens / (rate * _EFFICIENCY) + passes * _SECONDS_PER_CALL)
+    rate, calls = _matmul_rate(work), sum(map(sum, work_done))
+    compute = flops * work.tokens / (rate * _EFFICIENCY) + calls * _SECONDS_PER_CALL
+    # A resident model takes its samples one at a time.
+    lanes = [passes[-1] for passes in work_done] if streamed else [_REPORT_PATTERNS, *(x[-1] for x in sweeps)]
     resident = sum(part.stored_bytes for part in sizes.parts if part.is_resident)
     return Estimate(
         sweeps=len(sweeps),
-        layer_passes=passes,
+        layer_passes=sum(map(sum, sweeps)),
         weight_bytes=sum(part.stored_bytes for part in sizes.parts),
         resident_bytes=resident,
-        read_bytes=int(read) + resident,
-        disk_bytes=max(0, waiting - work.memory // 2),
+        read_bytes=read + resident,
+        disk_bytes=max(0, max(lanes) * lane_bytes - work.memory // 2),
         expert_layer_bytes=max(x.stored_bytes for x in streamed if x.kind == Kind.EXPERTS) if is_reread else 0,
         matmul_rate=rate,
         seconds=max(compute, read / DISK_RATE),

@@ -38,7 +38,7 @@ def sweep(
     results: dict[Letters, dict[int, _T]] = {pattern: {} for pattern in patterns}
     numbers = list(range(len(samples)))
     # A resident model gains nothing from having its samples together.
-    batches = [numbers] if model.is_streamed else [[number] for number in numbers]
+    batches = [numbers] if model.is_streamed and numbers else [[number] for number in numbers]
     patched = [pattern for pattern in results if pattern is not None]
     kinds: list[Sequence[Letters]] = [kind for kind in (patched, [None] * (None in results)) if kind]
 
