@@ -23,9 +23,9 @@ from indexcache.ops import paged
 
 # Faults to plant in top-k's source, which the checks must catch.
 FAULTS = {
-    "one list for all pieces": ("lists + (1 + piece) * LIST_STRIDE", "lists + LIST_STRIDE"),
+    "a word that every piece stores": ("tl.store(own + LIST,", "tl.store(lists + LIST, piece); tl.store(own + LIST,"),
     "an arrival that orders nothing": ('sem="acq_rel"', 'sem="relaxed"'),
-    "padding past the end": ("-1, rest < k)", "-1, rest <= k)"),
+    "a store one place too far": ("0) - 1, _named(", "0), _named("),
 }
 _ACQUIRE_RELEASE = "sem = 4"
 _MODULES = {}  # each kernel's IR, by its source and specialisation

@@ -111,7 +111,7 @@ def test_every_candidate_tile_keeps_the_contract():
 def test_a_planted_race_or_stray_store_fails():
     cases = lines_of("run_compiled.py", ["sm_80", "a_long_row_is_selected", "--faults"], TTSEM)
     assert {x["fault"]: x["failure"].rpartition(" ")[2] for x in cases} == {
-        "one list for all pieces": "(race)",
+        "a word that every piece stores": "(race)",
         "an arrival that orders nothing": "(race)",
-        "padding past the end": "(oob_write)",
+        "a store one place too far": "(oob_write)",
     }

@@ -41,4 +41,6 @@ def test_every_pointer_is_in_its_address_space():
 )
 def test_a_planted_pointer_is_caught(right, wrong):
     assert metal.source().count(right) == 1
-    assert "address space" in errors(metal.source().replace(right, wrong))
+    assert re.search(
+        "address space|cannot initialize a variable of type 'device", errors(metal.source().replace(right, wrong))
+    )

@@ -60,8 +60,10 @@ class Setting:
             for name, run in contenders.items():
                 if sum(times[name][1:]) > 1.5 and len(times[name]) > 3:
                     continue  # three rounds are enough for a slow peer
+                # A GPU's calls return at once, so a turn of the host's time could queue minutes of its work.
+                limit = math.inf if self.device.type == "cpu" else turn / min(times[name], default=math.inf)
                 count, started = 0, self.clock()
-                while not count or time.perf_counter() - started < turn:
+                while not count or (count < limit and time.perf_counter() - started < turn):
                     run(inputs[(calls + count) % len(inputs)])
                     count += 1
                 times[name].append((self.clock() - started) / count)
