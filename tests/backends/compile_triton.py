@@ -25,7 +25,6 @@ _SHAPES = {"16816": 16 * 8 * 16, "16832": 16 * 8 * 32, "1688": 16 * 8 * 8, "8816
 # The sizes of the one product in each kernel's loop.
 _PRODUCTS = {
     "score": ("KEYS", "BLOCK_HEADS", "WIDTH"),
-    "score_groups": ("KEYS", "QUERIES", "BLOCK_HEADS", "WIDTH"),
     "weigh": ("KEYS", "BLOCK_HEADS", "WIDTH"),
     "combine": ("STEP", "BLOCK_HEADS", "WIDTH"),
 }

@@ -34,8 +34,8 @@ def select(
     label_query,
     starts,
     ends,
-    # First a counter of arrivals for each row, which must be zero if it has several pieces. Then, with over LIST keys,
-    # [rows, lists, LIST_STRIDE]: a list for each row, followed by one for each piece if they are several.
+    # First a counter of arrivals for each row, zero if it has several pieces, in a multiple of 32 entries. Then, with
+    # over LIST keys, [rows, lists, LIST_STRIDE]: a list for each row, and one for each piece if they are several.
     scratch,
     out,  # [rows, k]
     queries,
@@ -50,7 +50,8 @@ def select(
     begin = tl.minimum(tl.maximum(per_query(starts, batch, query, True, 0), 0), keys)
     end = tl.minimum(tl.maximum(per_query(ends, batch, query, True, keys), begin), keys)
     first, count = begin.to(tl.int32), (end - begin).to(tl.int32)
-    lists = scratch + tl.num_programs(0) // pieces + row * tl.where(pieces > 1, pieces + 1, 1) * LIST_STRIDE
+    counters = tl.cdiv(tl.num_programs(0) // pieces, 32) * 32  # aligned lists are read four entries at a time
+    lists = scratch + counters + row * tl.where(pieces > 1, pieces + 1, 1) * LIST_STRIDE
     needs_list = (count > LIST) & (2 * k.to(tl.int64) <= LIST)
 
     is_mine, listed = piece == 0, tl.where(count > LIST, _UNLISTED, count)

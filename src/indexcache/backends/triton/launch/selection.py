@@ -58,7 +58,7 @@ def count_pieces(architecture: str, rows: int, keys: int, work: gates.Work) -> i
 
 def _new_scratch(like: Tensor, rows: int, keys: int, pieces: int) -> Tensor:
     lists = 0 if keys <= _LIST else 1 if pieces == 1 else 1 + pieces
-    return like.new_empty(rows * (1 + lists * _LIST_STRIDE))
+    return like.new_empty(rows + -rows % 32 + rows * lists * _LIST_STRIDE)
 
 
 def _select(
