@@ -35,7 +35,7 @@ def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("name", ["caches", "drop-ins", "models", "ops", "patterns", "replay", "search"])
+@pytest.mark.parametrize("name", ["caches", "drop-ins", "gpu", "models", "ops", "patterns", "replay", "search"])
 def test_the_examples_of_a_page_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks, names = _blocks(ROOT / f"docs/{name}.md", "python"), _given()
