@@ -41,7 +41,8 @@ class Certified {
 
   // Writes a tile's rows of indices, or returns false if a full scan would be faster.
   bool select(Range tile) const {
-    Range any = {scorer_.columns, 0}, all = {0, scorer_.columns};  // the keys that any of the rows sees, and that all do
+    // The keys that any of the rows sees, and those that all do.
+    Range any = {scorer_.columns, 0}, all = {0, scorer_.columns};
     for (int64_t row = tile.begin; row < tile.end; ++row) {
       const Range seen = scored_places(in_, row);
       any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
@@ -122,7 +123,7 @@ class Certified {
     const Shortlist leaders = selector_.find(worker, values, seen.size());
     const int32_t *const first_leader = leaders.positions, *const last_leader = first_leader + leaders.count;
     float last_estimate = kLargest;
-    for (const int32_t* key = first_leader; key < last_leader; ++key) last_estimate = std::min(last_estimate, values[*key]);
+    for (int64_t i = 0; i < leaders.count; ++i) last_estimate = std::min(last_estimate, values[first_leader[i]]);
     int64_t doubts = 0, deferrals = 0;
     for (const int32_t* key = first_leader; key < last_leader; ++key) {
       const bool is_clear = !call_.selection.best_first && estimates.lower_bound(*key) > last_estimate;

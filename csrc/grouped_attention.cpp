@@ -24,18 +24,23 @@ struct Task {
 // The keys or the values, as rows that the kernels can read.
 struct Source {
   Keys keys;
-  int64_t columns;                               // those that are used
-  int64_t width = round_up(columns, kMaxLanes);  // those that the kernels read
+  int64_t columns, width;  // those that are used, and those that the kernels read
   bool in_place = keys.rows.dtype != Dtype::f16 && keys.bytes() && columns == width;
 };
+
+const Engine& choose_engine(const Kernels& kernels, const AttentionCall& call) {
+  return call.v.data && call.v.dtype != Dtype::bf16 ? *kernels.fp32 : engine_for(kernels, call.q, call.kv);
+}
 
 class GroupedAttention {
  public:
   GroupedAttention(Runtime& runtime, const AttentionCall& call)
       : runtime_(runtime),
         call_(call),
-        k_{call.kv, call.q.size[3]},
-        v_{call.values(), call.out.size[3]},
+        engine_(choose_engine(runtime.kernels, call)),
+        operand_bytes_(byte_size(engine_.operand)),
+        k_{call.kv, call.q.size[3], round_up(call.q.size[3], kMaxLanes * 4 / operand_bytes_)},
+        v_{call.values(), call.out.size[3], round_up(call.out.size[3], kMaxLanes)},
         groups_(call.kv.groups()),
         group_heads_(call.q.size[2] / groups_),
         list_axis_(call.indices.axes() - 1),
@@ -98,7 +103,6 @@ class GroupedAttention {
   }
 
   void attend(int64_t worker, const Task& task) const {
-    const Kernels& kernels = runtime_.kernels;
     const int64_t queries = task.queries.size(), heads = task.heads.size();
     const int32_t* counts = counts_[worker];
     plan(worker, task);
@@ -107,20 +111,20 @@ class GroupedAttention {
     for (int64_t i = 0; i < queries; ++i)
       for (int64_t h = 0; h < heads; ++h) {
         const char* head = q.at(task.batch, task.queries.begin + i, task.heads.begin + h);
-        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, state(worker, i) + h * k_.width);
+        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, (char*)state(worker, i) + h * k_.width * operand_bytes_);
       }
-    pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { kernels.row_dots(visit, q, logits); });
+    pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { engine_.row_dots(visit, q, logits); });
 
-    kernels.softmax({logits_[worker], stops_[worker], plans_[worker]->stops, queries, heads, visit_rows_},
+    engine_.softmax({logits_[worker], stops_[worker], plans_[worker]->stops, queries, heads, visit_rows_},
                     float(call_.scale), running_[worker], softmaxes_[worker]);
     for (int64_t i = 0; i < queries; ++i) std::fill_n(state(worker, i), heads * v_.width, 0.f);
     pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) {
-      kernels.add_rows(visit, weights, sums);
+      engine_.add_rows(visit, weights, sums);
     });
 
     for (int64_t i = 0; i < queries; ++i)
       for (int64_t h = 0; h < heads; ++h)
-        write_head(kernels, call_, task.batch, task.queries.begin + i, task.heads.begin + h,
+        write_head(runtime_.kernels, call_, task.batch, task.queries.begin + i, task.heads.begin + h,
                    softmaxes_[worker][i * heads + h], counts[i] ? state(worker, i) + h * v_.width : nullptr);
   }
 
@@ -181,7 +185,7 @@ class GroupedAttention {
     const Stop* stops = stops_[worker];
     const int64_t count = plans_[worker]->stops, heads = task.heads.size();
     const char *lists[2][kMaxVisit], **rows = lists[0], **next = lists[1];
-    const Dtype dtype = source.in_place ? source.keys.rows.dtype : Dtype::f32;
+    const Dtype dtype = source.in_place ? source.keys.rows.dtype : engine_.operand;
     const bool is_paged = source.keys.table.data;
     const char* const first_row = is_paged ? nullptr : source.keys.rows.at(task.batch, 0, task.group);
     const std::uint64_t step = source.keys.rows.step(1);
@@ -207,20 +211,20 @@ class GroupedAttention {
     }
   }
 
-  // Points `rows` at copies that are fp32, contiguous and padded.
+  // Points `rows` at copies that are operands, contiguous and padded.
   void stage_rows(int64_t worker, const Source& source, int64_t count, const char** rows) const {
     const Coding coding = source.keys.coding();
     for (int64_t i = 0; i < count; ++i) {
-      float* copy = staged_[worker] + i * source.width;
+      char* copy = (char*)(staged_[worker] + i * source.width);
       stage({rows[i], source.columns, coding.stride, coding.dtype}, source.width, copy);
-      rows[i] = (const char*)copy;
+      rows[i] = copy;
     }
     std::fill(rows + count, rows + visit_rows_, rows[count - 1]);
   }
 
-  void stage(Row row, int64_t width, float* out) const {
-    runtime_.kernels.fp32->stage(row, (char*)out);
-    std::fill(out + row.size, out + width, 0.f);
+  void stage(Row row, int64_t width, char* out) const {
+    engine_.stage(row, out);
+    std::fill(out + row.size * operand_bytes_, out + width * operand_bytes_, 0);
   }
 
   // A query's heads in the first pass, and its sums in the second.
@@ -228,6 +232,8 @@ class GroupedAttention {
 
   Runtime& runtime_;
   const AttentionCall& call_;
+  const Engine& engine_;
+  const int64_t operand_bytes_;
   const Source k_, v_;
   const int64_t groups_, group_heads_, list_axis_, listed_, state_width_;
   const int64_t visit_rows_, room_;  // the rows of a visit, and a list's rounded up to whole visits

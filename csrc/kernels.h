@@ -23,6 +23,8 @@ constexpr int64_t kScoreBlock = 64;   // keys scored together: a multiple of eve
 constexpr int64_t kMaxQueries = 48;   // queries scored together
 constexpr int64_t kMaxScanHeads = 4;  // heads to a group for which keys are scored without packing
 constexpr int64_t kSegment = 256;     // selected keys that share one softmax maximum
+constexpr int64_t kMaxFewHeads = 8;   // the most that `attend_few_heads` takes
+constexpr int64_t kFewHeadsStep = 64;  // and the rows that it takes at a time
 constexpr int64_t kMaxVisit = 64;     // rows of grouped attention in one call of a kernel
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
 constexpr int64_t kFilterStep = 256;  // scores filtered between two checks for a full shortlist
@@ -108,6 +110,17 @@ struct Partial {
   int64_t stride;  // v_dim rounded up to kMaxLanes
 };
 
+// One query's few heads and a segment of its latent rows, whose size is a multiple of 2 * kMaxLanes.
+struct FewHeads {
+  const float* q;  // contiguous operands
+  int64_t heads;
+  float scale;
+  Coding coding;
+  const Key* keys;
+  int64_t count;
+  Ahead ahead;  // the rows that will be attended to next
+};
+
 // One head's largest logit, and its sum of exp(logit - max).
 struct Softmax {
   float max, sum;
@@ -118,8 +131,8 @@ struct Visit {
   const char* const* rows;  // contiguous; valid up to a multiple of four
   const char* const* next;  // as many again, to fetch into cache
   int64_t count;
-  Dtype dtype;    // fp32 or bf16
-  int64_t width;  // of a row, a head and a head's sums: a multiple of kMaxLanes
+  Dtype dtype;    // that of the engine's operands, or bf16
+  int64_t width;  // of a row and a head, which are a multiple of kMaxLanes words; or of a head's sums
   int64_t heads;
   int64_t room;  // between the heads' dot products: a multiple of kMaxLanes
 };
@@ -198,6 +211,15 @@ struct Engine {
   // Attends to 1..kSegment rows. Scratch holds kSegment * (padded heads + kValueTile) floats.
   void (*attend)(HeadPanels query, const char* const* rows, int64_t count, int64_t v_dim, float scale, float* scratch,
                  Partial out);
+  // As `attend`. Scratch holds kFewHeadsStep rows of operands.
+  void (*attend_few_heads)(const FewHeads& task, float* scratch, Partial out);
+  // The three steps of grouped attention. `q` and `weights` are operands.
+  // dots[head][i] = q[head] . rows[i], for i up to a multiple of four.
+  void (*row_dots)(const Visit& visit, const float* q, float* dots);
+  // Replaces dot products with exp(dot * scale - max). `out` is [queries, heads], and scratch has a vector for each.
+  void (*softmax)(Logits logits, float scale, float* scratch, Softmax* out);
+  // sums[head] += weights[head][i] * rows[i], in order.
+  void (*add_rows)(const Visit& visit, const float* weights, float* sums);
 };
 
 struct LayerKernels;
@@ -216,12 +238,6 @@ struct Kernels {
   void (*keep_best)(Shortlist& list, int64_t k);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
-  // dots[head][i] = q[head] . rows[i], for i up to a multiple of four.
-  void (*row_dots)(const Visit& visit, const float* q, float* dots);
-  // Replaces dot products with exp(dot * scale - max). `out` is [queries, heads], and scratch has a vector for each.
-  void (*softmax)(Logits logits, float scale, float* scratch, Softmax* out);
-  // sums[head] += weights[head][i] * rows[i], in order.
-  void (*add_rows)(const Visit& visit, const float* weights, float* sums);
   // out = values * factor, as fp32 or bf16.
   void (*store_scaled)(const float* values, int64_t count, float factor, Dtype dtype, char* out);
   const LayerKernels* layer;

@@ -48,7 +48,8 @@ class Select {
     if (!rows.size()) return;
     if (rows.size() <= held_rows_) {
       scorer_.score_all(rows, scores_[0], [](Range) {});
-      runtime_.run(rows.size(), [&](int64_t worker, int64_t i) { write(worker, rows.begin + i, scores_[0] + i * keys_); });
+      runtime_.run(rows.size(),
+                   [&](int64_t worker, int64_t i) { write(worker, rows.begin + i, scores_[0] + i * keys_); });
       return;
     }
     runtime_.run(scorer_.tiles(rows), [&](int64_t worker, int64_t task) {

@@ -34,7 +34,8 @@ IC_INLINE void round_keys(F* elements, int64_t size, float* scales, float* resid
   for (int64_t i = size; i < words * Codes::kPerWord; ++i) elements[i * kTileVectors] = F{};
   const auto element = [&](int64_t word, int i) { return elements[(word * Codes::kPerWord + i) * kTileVectors]; };
 
-  I largest[Codes::kPerWord] = {(I)splat(kMinAmax)};  // as integers they order as the floats do, and NaN is the greatest
+  // As integers, magnitudes order as the floats do, and NaN is the greatest.
+  I largest[Codes::kPerWord] = {(I)splat(kMinAmax)};
   for (int64_t w = 0; w < words; ++w)
     IC_UNROLL for (int i = 0; i < Codes::kPerWord; ++i) largest[i] = max(largest[i], (I)element(w, i) & 0x7fffffff);
   IC_UNROLL for (int i = 1; i < Codes::kPerWord; ++i) largest[0] = max(largest[0], largest[i]);
@@ -95,7 +96,7 @@ inline Matrix gram(Matrix m, float* scratch, float* out) {
   return product;
 }
 
-// At least the spectral norm of m, which it overwrites: the eighth root of the sum of the singular values' eighth powers.
+// At least the spectral norm of m, which it overwrites: the eighth root of the sum of its singular values^8.
 inline double spectral_bound(Matrix m, float* scratch) {
   F peaks = splat(0x1p-100f);
   for (const float* x = m.data; x < m[m.rows]; x += kLanes) peaks = max(peaks, (F)(load<I>(x) & 0x7fffffff));

@@ -22,7 +22,8 @@ template <class Operand>
 IC_INLINE void put_nvfp4_v41(const char* data, char* out) {
   constexpr int64_t kSize = 512;
   float scales[kSize / 16];
-  put_e4m3<Fp32>(data + kSize / 2, 0, kSize / 16, 1, (char*)scales);
+  for (int64_t i = 0; i < kSize / 16; i += 2 * kLanes)
+    Fp32::put((char*)scales, i, widen_e4m3(load<BytePairs>(data + kSize / 2 + i), 1));
   for (int64_t i = 0; i < kSize; i += 2 * kLanes) {
     const TwoVectors codes = widen_e2m1(load<Bytes>(data + i / 2), 1);
     Operand::put(out, i, {codes.first * scales[i / 16], codes.second * scales[(i + kLanes) / 16]});

@@ -34,7 +34,8 @@ void score_one_query(const Heads& heads, HeadPanels panels, Coding coding, const
     }
     F sum = {};
     for_each_panel(ceil_div(heads.per_query, kLanes), [&](auto vectors, int64_t first_vector) {
-      constexpr int V = vectors.value, R = V * 8 <= kTileVectors * 4 && kLanes >= 8 ? 8 : 4;
+      // Eight keys where their sums fit in half of the registers, and four otherwise.
+      constexpr int V = vectors.value, R = 2 * V <= kTileVectors && kLanes >= 8 ? 8 : 4;
       F dots[kLanes][V];
       for (int i = 0; i < kLanes; i += R) {
         F tile[R][V];

@@ -19,6 +19,8 @@ struct Fp32 {
     return load_some<F>(rows[0] + first * 4, columns * 4);
   }
 
+  static IC_INLINE void put(char* row, int64_t column, F values) { store(row + column * 4, values); }
+
   static IC_INLINE void put(char* row, int64_t column, TwoVectors values) {
     store(row + column * 4, values.first);
     store(row + (column + kLanes) * 4, values.second);
@@ -60,6 +62,10 @@ struct Bf16 {
   static IC_INLINE F join_rows(const char* const* rows, int64_t count, int64_t first, int64_t columns) {
     return make_pairs(load_some<Halves>(rows[0] + first * 2, columns * 2),
                       count > 1 ? load_some<Halves>(rows[1] + first * 2, columns * 2) : Halves{});
+  }
+
+  static IC_INLINE void put(char* row, int64_t column, F values) {
+    store_some(row + column * 2, round_to_bf16(values, values), sizeof(Halves));
   }
 
   static IC_INLINE void put(char* row, int64_t column, TwoVectors values) {

@@ -13,6 +13,8 @@
 #include "kernels/int8.h"
 #include "kernels/attention.h"
 #include "kernels/estimates.h"
+#include "kernels/row_tiles.h"
+#include "kernels/few_heads.h"
 #include "kernels/grouped_attention.h"
 #include "kernels/layer.h"
 #include "kernels/backward.h"
@@ -27,7 +29,8 @@ constexpr Scoring kScoring = {Arithmetic::prepare, pack_keys<Arithmetic>, score<
 template <class Operand>
 constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, kScoring<ScaledFloating<Operand>>,
                             scan<Operand>, score_one_query<Operand>, Operand::stage, decode_attention_row<Operand>,
-                            pack_query, attend<Operand>};
+                            pack_query, attend<Operand>, attend_few_heads<Operand>, row_dots<Operand>, softmax<Operand>,
+                            add_rows<Operand>};
 
 #ifdef IC_BF16_DOT
 constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
@@ -36,7 +39,6 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         kEstimating, top, keep_best, merge, row_dots, softmax, add_rows, store_scaled, &kLayerKernels,
-                         &kBackwardKernels, peak_flops};
+                         kEstimating, top, keep_best, merge, store_scaled, &kLayerKernels, &kBackwardKernels, peak_flops};
 
 }  // namespace ic::IC_ISA

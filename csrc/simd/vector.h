@@ -79,6 +79,13 @@ IC_INLINE const T* in_register(const T* pointer) {
   return pointer;
 }
 
+// Fetches a line into cache level 1 or 2. Without the `volatile`, GCC drops a call that does nothing else.
+template <int kLevel>
+IC_INLINE void fetch_line(const char* address) {
+  __builtin_prefetch(address, 0, 4 - kLevel);
+  __asm__ volatile("");
+}
+
 IC_INLINE I splat(int32_t value) { return I{} + value; }
 IC_INLINE F splat(float value) { return value - F{}; }
 IC_INLINE F select(I mask, F yes, F no) { return (F)((mask & (I)yes) | (~mask & (I)no)); }

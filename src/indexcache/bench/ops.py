@@ -48,7 +48,8 @@ def topk_cases(setting: Setting) -> list[Case]:
 def attention_cases(setting: Setting) -> list[Case]:
     if setting.quick:
         return [partial(_attention, setting, 8, 8, 512, 1024, 64), partial(_grouped_attention, setting, 8, _TINY)]
-    shapes = itertools.product((64 if setting.device.type == "cpu" else 2048, 1), (128, 64), (576, 512))
+    sizes = [*itertools.product((128, 64), (576, 512)), (16, 576), (8, 576)]  # the last are tensor-parallel ranks
+    shapes = [(queries, *size) for queries in (64 if setting.device.type == "cpu" else 2048, 1) for size in sizes]
     latent = [partial(_attention, setting, *shape, 32768, 2048) for shape in shapes]
     grouped = itertools.product((512, 1), (*_DENSE_MODELS, _FLASH_NEXT))
     return [*latent, *(partial(_grouped_attention, setting, queries, shape) for queries, shape in grouped)]

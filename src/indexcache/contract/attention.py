@@ -73,11 +73,13 @@ def infinite_inputs(run: Target) -> None:
     kv = torch.tensor([[2.0, 3, 0], [4, 5, inf], [6, 7, -inf], [inf, 9, -inf], [8, 9, 2.0**100]])
     rows = [[0, 1], [0, 2], [2, 2], [0, 3], [3, -1], [0, 4]]
     # A gap parts the two keys into segments.
-    for dtype, gap, v in ((torch.float32, 0, None), (torch.bfloat16, 600, None), (torch.float32, 70, kv)):
+    variants = (torch.float32, 0, None, 0), (torch.bfloat16, 600, None, 0), (torch.float32, 70, kv, 0)
+    for dtype, gap, v, padding in (*variants, (torch.bfloat16, 70, None, 29), (torch.bfloat16, 70, kv.bfloat16(), 0)):
         indices = torch.tensor([[first, *[2] * gap, second] for first, second in rows])
         q = torch.tensor([2.0**-120, 0, 2.0**100]).expand(len(rows), 1, 3).clone()
         q[3:5, 0, 0] = -1
-        out, lse = run(sparse_attention, q.to(dtype), kv.to(dtype), indices, v=v, scale=1.0, v_dim=2)
+        padded = (torch.nn.functional.pad(x.to(dtype), (0, padding)) for x in (q, kv))
+        out, lse = run(sparse_attention, *padded, indices, v=v, scale=1.0, v_dim=2)
         expect(out[:, 0].float(), [[nan, nan], [2, 3], [0, 0], [nan, 3], [nan, 0], [nan, nan]])
         expect(lse[:, 0].round(), [nan, 0, -inf, -2, -inf, nan])
 
@@ -117,6 +119,24 @@ def a_row_keeps_its_bits(run: Target) -> None:
                 part = run(sparse_attention, q[1, rows], kv[1], indices[1, rows], **options)
             for found, expected in zip(part, whole, strict=True):
                 expect_same(found, expected[1, rows])
+
+
+@case
+def few_heads(run: Target) -> None:
+    """As a tensor-parallel rank has. Logits that keep rising move a running softmax's maximum at every step."""
+    for rng in run.trials(24):
+        heads, head_dim, queries = rng.randint(1, 9), rng.choice([32, 96]), rng.choice([2, 5 if run.emulated else 35])
+        q, kv, indices = _inputs(1, queries, heads, head_dim, 400, rng.choice([1, 63, 65, 700]), rng.choice(FLOATS))
+        q[..., 0], kv[..., 0] = 1, torch.linspace(0, rng.choice([0, 100]), 400)
+        inputs = q, scrambled(kv, rng), indices.sort().values
+        inputs[2][0, 0, 5:] = -1
+        options: dict[str, Any] = {"scale": 0.2, "v_dim": rng.choice([None, 7, 32])}
+        _check(run, *inputs, **options)
+        whole = run(sparse_attention, *inputs, **options)
+        with threads(rng.choice([1, 2, 3])):
+            alone = run(sparse_attention, q[:, -1:], inputs[1].contiguous(), inputs[2][:, -1:], **options)
+        for found, expected in zip(alone, whole, strict=True):
+            expect_same(found, expected[:, -1:])
 
 
 @case

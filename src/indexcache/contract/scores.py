@@ -103,8 +103,8 @@ def random_inputs(run: Target) -> None:
 @case
 def a_row_keeps_its_bits(run: Target) -> None:
     """Whatever its batch mates, its chunk, the keys around its own and the number of threads."""
-    for dtype in FLOATS[:2]:
-        q, k, weights = _inputs(2, 5 if run.emulated else 37, 24, 64, 1500, dtype)
+    for dtype, heads in zip(FLOATS[:2] * 2, (24, 40) if run.emulated else (24, 40, 70, 24), strict=False):
+        q, k, weights = _inputs(2, 5 if run.emulated else 37, heads, 64, 1500, dtype)
         whole, chosen = run(index_scores, q, k, weights), run(select, q, k, weights, 50)
         for count, rows in ((1, slice(0, 1)), (2, slice(3, 4)), (3, slice(2, 30))):
             with threads(count):
