@@ -111,7 +111,8 @@ class GroupedAttention {
     for (int64_t i = 0; i < queries; ++i)
       for (int64_t h = 0; h < heads; ++h) {
         const char* head = q.at(task.batch, task.queries.begin + i, task.heads.begin + h);
-        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, (char*)state(worker, i) + h * k_.width * operand_bytes_);
+        char* const staged = (char*)state(worker, i) + h * k_.width * operand_bytes_;
+        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, staged);
       }
     pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { engine_.row_dots(visit, q, logits); });
 

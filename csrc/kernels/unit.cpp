@@ -39,6 +39,7 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         kEstimating, top, keep_best, merge, store_scaled, &kLayerKernels, &kBackwardKernels, peak_flops};
+                         kEstimating, top, keep_best, merge, store_scaled, &kLayerKernels, &kBackwardKernels,
+                         peak_flops};
 
 }  // namespace ic::IC_ISA
