@@ -55,7 +55,8 @@ def errors_that_reach_the_bound(run: Target) -> None:
         q[0], k[:, 0] = levels * (number % 4 < 2), levels
         heads = rng.choice([1, 4])
         weights = rng.choice([1, -1]) * (0.5 + torch.rand(1, heads))
-        _check(run, q.expand(1, heads, -1), k, weights, top_k=rng.choice([20, 200, 300]))
+        for top_k in (20, 120):
+            _check(run, q.expand(1, heads, -1), k, weights, top_k=top_k)
 
 
 @case
