@@ -25,14 +25,14 @@ def hard_inputs(run: Target) -> None:
         batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 70, 300, 1100])
         heads, head_dim = rng.choice([1, 2, 17, 32, 70]), rng.choice([1, 3, 32, 33, 128])
         q, k = torch.randn(batch, queries, heads, head_dim), torch.randn(batch, keys, head_dim)
-        weights = rng.choice([torch.abs, torch.clone, lambda w: -w.abs()])(torch.randn(batch, queries, heads))
+        weights = torch.randn(batch, queries, heads) + rng.choice([0, 3, -3])  # of both signs, or nearly all of one
         for harden in (_HARDENERS[number % len(_HARDENERS)], *rng.sample(_HARDENERS, rng.choice([0, 1]))):
             harden(rng, q, k, weights)
         dtype = rng.choice([torch.float32, *FLOATS])
         inputs = (scrambled(x, rng) for x in (q.to(dtype), k.to(dtype), weights))
         order, bounds = rng.choice(["position", "position", "score"]), random_bounds(rng, batch, queries, keys)
         with threads(rng.choice([1, 2, 3])):
-            tally = _check(run, *inputs, top_k=rng.choice([1, 10, 64, 400]), order=order, **bounds)
+            tally = _check(run, *inputs, top_k=rng.choice([1, 10, 64, 400]), order=order, when="always", **bounds)
         expect(torch.tensor(tally.certified_rows == batch * queries), _certifies(run))
 
 
