@@ -11,8 +11,9 @@ import itertools
 import json
 import time
 
+import numpy as np
 import torch
-from ttsem import harness, memory, mlir, pidraces, sanitize
+from ttsem import harness, memory, mlir, ops, pidraces, sanitize
 
 from indexcache.backends import triton
 from indexcache.backends.triton import selection, tiles
@@ -70,9 +71,17 @@ def ir_for_launch(record, stage, target):
     return _MODULES[key]
 
 
+def fma(interpreter, op, operands):
+    """ttsem's goes an element at a time. In float64, a product of fp32 numbers is exact."""
+    a, b, c = (np.asarray(x, np.float64) for x in operands)
+    with np.errstate(all="ignore"):
+        return [(a * b + c).astype(np.float32)]
+
+
 def take_over(architecture):
     mlir.enable_generic_printing()
     mlir.parse = functools.cache(mlir.parse)
+    ops.register("math.fma")(fma)
     memory.ACCESS_BUDGET = 60_000_000
     harness.ir_for_launch, pidraces.find_race = ir_for_launch, find_race
     triton.refusal, triton.architecture = lambda device: None, lambda device: architecture

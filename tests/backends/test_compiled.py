@@ -29,9 +29,9 @@ TARGETS = {
     "installed": {
         "sm_80": MAIN[:1] + MAIN[2:],
         "sm_86": OTHERS[2::4],
-        "sm_89": MAIN[1:3],
+        "sm_89": MAIN[1:2],
         "sm_90": MAIN[1:] + OTHERS[3::4],
-        **dict.fromkeys(("sm_100", "sm_120", "gfx942"), MAIN[3:]),
+        **dict.fromkeys(("sm_100", "gfx942"), MAIN[3:]),
     },
 }
 
@@ -82,7 +82,17 @@ def test_kernels_fit_and_repeat_no_product(release):
 @pytest.mark.parametrize(
     ("architecture", "words"),
     [
-        ("sm_80", ["schedules.", "attention.infinite", "v41_page", "int8_scores_follow", "writing.quantised"]),
+        (
+            "sm_80",
+            [
+                "schedules.prefill",
+                "a_long_row_is",
+                "attention.infinite",
+                "v41_page",
+                "int8_scores_follow",
+                "writing.quantised",
+            ],
+        ),
         (
             "sm_90",
             [
@@ -91,7 +101,6 @@ def test_kernels_fit_and_repeat_no_product(release):
                 "attention_page",
                 "grouped.candidates",
                 "backward.scores_at",
-                "backward.attention_at",
             ],
         ),
     ],

@@ -234,8 +234,10 @@ def _reaches(sort_keys, positions, cut):
 
 @triton.jit
 def _load_run(source, first, count, block, SIZE: tl.constexpr):
-    places = block * SIZE + tl.arange(0, SIZE)
-    return first + places, _sort_keys(source, first + places, places < count)
+    """Positions and sort keys. From one address for the block, its loads need no registers for their own."""
+    start, places = first + block * SIZE, tl.arange(0, SIZE)
+    shifted = source[0] + start.to(tl.int64) * source[1], source[1]
+    return start + places, _sort_keys(shifted, places, places < count - block * SIZE)
 
 
 @triton.jit
