@@ -26,7 +26,7 @@ from indexcache.ops import paged
 FAULTS = {
     "a word that every piece stores": ("tl.store(own + LIST,", "tl.store(lists + LIST, piece); tl.store(own + LIST,"),
     "an arrival that orders nothing": ('sem="acq_rel"', 'sem="relaxed"'),
-    "a store one place too far": ("0) - 1, _named(", "0), _named("),
+    "a store one place too far": ("listed, k, names, offset, out + row", "listed, k, names, offset, out + 1 + row"),
 }
 _ACQUIRE_RELEASE = "sem = 4"
 _MODULES = {}  # each kernel's IR, by its source and specialisation
