@@ -60,7 +60,7 @@ def test_from_config(keys, letters):
 
 
 def test_indexer_types_win_and_a_differing_engine_is_named():
-    with pytest.warns(UserWarning, match="vLLM.*FSSS"):
+    with pytest.warns(UserWarning, match=r"FFSS.*vLLM 0\.35 on CUDA follow, but vLLM 0\.32 ignores.*FSSS"):
         found = Pattern.from_config(GLM | Pattern("FFSS").to_config() | {"index_topk_pattern": "FSSS"})
     assert found == Pattern("FFSS")
 

@@ -82,7 +82,7 @@ def read_letters(keys: ConfigKeys) -> str:
 
 
 def vllm_disagreement(keys: ConfigKeys) -> str | None:
-    """How vLLM's reading of a config differs from ours, if it does."""
+    """How an older vLLM's reading of a config differs from ours, if it does."""
     if "indexer_types" not in keys or not families.by_config(keys).vllm_shares:
         return None
     layers = Layers.of(keys)
@@ -94,8 +94,8 @@ def vllm_disagreement(keys: ConfigKeys) -> str | None:
     if theirs == ours:
         return None
     return (
-        f"indexer_types gives {ours}, which transformers and SGLang follow, but vLLM ignores that key "
-        f"and reads {theirs}; Pattern.to_config() gives keys on which they agree"
+        f"indexer_types gives {ours}, which transformers, SGLang, our plugin and vLLM 0.35 on CUDA follow, but "
+        f"vLLM 0.32 ignores that key and reads {theirs}; Pattern.to_config() gives keys on which they agree"
     )
 
 
