@@ -6,7 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from indexcache import families
 from indexcache.engines import vllm as plugin
+from indexcache.engines.vllm import settings
+from indexcache.hf.options import checked_options
+
+EVERYTHING = {"patched", *plugin.MODELS, *plugin.DENSE_MODELS.values()}
 
 
 def _platform(kind, major=0):
@@ -16,12 +21,19 @@ def _platform(kind, major=0):
     )
 
 
+def _config(architecture, model_type, **keys):
+    model = SimpleNamespace(architecture=architecture, hf_config=SimpleNamespace(model_type=model_type, **keys))
+    return SimpleNamespace(model_config=model)
+
+
 @pytest.fixture
 def register(monkeypatch):
     def register(platform, release="0.32.0+cpu"):
         models = {}
         registry = SimpleNamespace(register_model=models.__setitem__)
+        config = type("VllmConfig", (), {"try_verify_and_update_config": lambda self: None})
         monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=release, ModelRegistry=registry))
+        monkeypatch.setitem(sys.modules, "vllm.config", SimpleNamespace(VllmConfig=config))
         monkeypatch.setitem(sys.modules, "vllm.platforms", SimpleNamespace(current_platform=platform))
         monkeypatch.setattr("indexcache.engines.vllm.patches.apply", lambda platform: models.update(patched=True))
         importlib.metadata.entry_points(group="vllm.general_plugins")["indexcache"].load()()
@@ -34,9 +46,42 @@ def register(monkeypatch):
 def test_where_it_steps_in(mode, served, register, monkeypatch):
     monkeypatch.setenv(plugin.SWITCH, mode)
     for described in [("cpu", 0), ("cuda", 7), ("cuda", 8), ("cuda", 9), ("cuda", 10), ("cuda", 12), ("rocm", 9)]:
-        assert register(_platform(*described)) == ({"patched", *plugin.MODELS} if described in served else set())
+        assert register(_platform(*described)) == (EVERYTHING if described in served else set())
 
 
-def test_an_untested_release_is_left_alone_with_a_warning(register, caplog):
-    assert not register(_platform("cpu"), "0.33.0")
-    assert "not 0.33.0" in caplog.text
+@pytest.mark.parametrize("release", ["0.32.0", "0.33.0"])
+def test_a_gpu_is_not_queried_without_leave(release, register, caplog):
+    platform = _platform("cuda")
+    platform.get_device_capability = lambda: pytest.fail("the GPU was queried")
+    assert not register(platform, release)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("release", "mode", "is_served"),
+    [("0.35.0", "", True), ("0.35.1.dev3+cpu", "", True), ("0.34.0", "", False), ("0.34.0", "untested", True)],
+)
+def test_an_untested_release_is_opt_in(release, mode, is_served, register, monkeypatch):
+    monkeypatch.setenv(plugin.SWITCH, mode)
+    assert register(_platform("cpu"), release) == (EVERYTHING if is_served else set())
+
+
+def test_an_untested_release_is_named_only_for_a_model_that_would_be_served(register, caplog):
+    register(_platform("cpu"), "0.33.0")
+    check = sys.modules["vllm.config"].VllmConfig.try_verify_and_update_config
+    for config in _config("LlamaForCausalLM", "llama"), _config("Other", "other", index_topk=8), SimpleNamespace():
+        check(config)
+    assert not caplog.text
+    check(_config("GlmMoeDsaForCausalLM", "glm_moe_dsa"))
+    check(_config("LlamaForCausalLM", "llama", index_topk=8))
+    assert caplog.text.count("not 0.33.0") == 2
+
+
+@pytest.mark.parametrize("top_k", [1, 8, 256, 2048])
+def test_a_dense_model_keeps_the_tokens_that_patch_keeps(top_k):
+    ours, patched = settings.dense_options({"index_topk": top_k}), checked_options(_dense_layout(), top_k=top_k)
+    assert ours == patched
+
+
+def _dense_layout():
+    return SimpleNamespace(config=SimpleNamespace(model_type="llama"), family=families.FAMILIES["llama"])

@@ -7,11 +7,17 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 SWITCH = "INDEXCACHE_VLLM"
-TESTED = "==0.32.*"
+TESTED = ("0.32", "0.35")
+# vLLM's names for the DSA models, and the classes in models.py that replace its own.
 MODELS = {
     "GlmMoeDsaForCausalLM": "SparseForCausalLM",
     "DeepseekV32ForCausalLM": "SparseForCausalLM",
     "DeepseekV32MTPModel": "SparseMTP",
+}
+# The dense models that select when their config asks, and the classes in dense_models.py that then serve them.
+DENSE_MODELS = {
+    "LlamaForCausalLM": "SparseLlamaForCausalLM",
+    "Qwen3ForCausalLM": "SparseQwen3ForCausalLM",
 }
 
 logger = logging.getLogger("vllm.indexcache")
@@ -22,30 +28,41 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     if reason := refusal(current_platform):
-        logger.debug("indexcache leaves DSA models to vLLM: %s", reason)
-    elif not SpecifierSet(TESTED).contains(vllm.__version__):
-        logger.warning(
-            "indexcache is tested with vllm%s, not %s, so it will not serve DeepSeek-V3.2 or GLM-5 here. "
-            "Set %s=off to silence this.",
-            *(TESTED, vllm.__version__, SWITCH),
-        )
-    else:
-        from indexcache.engines.vllm import patches
+        logger.debug("indexcache leaves all models to vLLM: %s", reason)
+        return
+    from indexcache.engines.vllm import patches
 
-        patches.apply(current_platform)
-        for architecture, name in MODELS.items():
-            vllm.ModelRegistry.register_model(architecture, f"{__name__}.models:{name}")
+    is_tested = any(SpecifierSet(f"=={x}.*", prereleases=True).contains(vllm.__version__) for x in TESTED)
+    if not is_tested and _mode() != "untested":
+        patches.warn_of_our_models(
+            f"indexcache is tested with vLLM {' and '.join(TESTED)}, not {vllm.__version__}, so it leaves this model "
+            f"to vLLM. Set {SWITCH}=untested to try it, or off to silence this."
+        )
+        return
+    patches.apply(current_platform)
+    for architecture, name in MODELS.items():
+        vllm.ModelRegistry.register_model(architecture, f"{__name__}.models:{name}")
+    for name in DENSE_MODELS.values():
+        vllm.ModelRegistry.register_model(name, f"{__name__}.dense_models:{name}")
 
 
 def refusal(platform: Any) -> str | None:
-    """Why the plugin has nothing to do on one of vLLM's platforms."""
-    mode = os.environ.get(SWITCH, "").strip().lower() or "cpu"
-    if mode not in ("cpu", "gpu", "off", "0"):
-        raise ValueError(f"{SWITCH} must be cpu, gpu or off, not {mode!r}")
+    """Why the plugin has nothing to do on one of vLLM's platforms. It asks nothing of a GPU without leave."""
+    mode = _mode()
     if mode in ("off", "0"):
         return f"it is switched off by {SWITCH}"
     if platform.is_cpu():
         return None
-    if not platform.is_cuda() or platform.get_device_capability().major != 8:
+    if mode == "cpu":
+        return f"its GPU path has not yet run on a GPU; set {SWITCH}=gpu to try it on Ampere or Ada"
+    capability = platform.get_device_capability() if platform.is_cuda() else None
+    if capability is None or capability.major != 8:
         return "it serves only CPUs, and Ampere and Ada GPUs, for which vLLM has no sparse kernels"
-    return None if mode == "gpu" else f"its GPU path has not yet run on a GPU; set {SWITCH}=gpu to try it"
+    return None
+
+
+def _mode() -> str:
+    mode = os.environ.get(SWITCH, "").strip().lower() or "cpu"
+    if mode not in ("cpu", "gpu", "untested", "off", "0"):
+        raise ValueError(f"{SWITCH} must be cpu, gpu, untested or off, not {mode!r}")
+    return mode

@@ -1,6 +1,5 @@
-"""A layer's paged cache as vLLM allocates it, and what the ops need to know of each step."""
+"""A layer's paged cache as vLLM allocates it, and the attention back end that describes each step to it."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -8,19 +7,11 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from indexcache import ops
-
-
-@dataclass(frozen=True)
-class Step:
-    """Prefill, decode and speculative rows are all alike: each has a request, and sees it up to its own token."""
-
-    block_table: Tensor
-    slots: Tensor
-    requests: Tensor
-    ends: Tensor
+from indexcache.engines.vllm.step import Step
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -28,14 +19,13 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
-        common = common_attn_metadata
-        stops = common.query_start_loc[1 : common.num_reqs + 1]
-        rows = torch.arange(common.num_actual_tokens, dtype=stops.dtype, device=stops.device)
-        requests = torch.searchsorted(stops, rows, right=True)  # a padding row gets a request that does not exist
-        ends = (common.seq_lens[: common.num_reqs] - stops)[requests.clamp_max(common.num_reqs - 1)] + rows + 1
-        columns = -(-common.max_seq_len // self.kv_cache_spec.block_size)
-        return Step(
-            common.block_table_tensor[: common.num_reqs, :columns], common.slot_mapping[: len(rows)], requests, ends
+        common, page_size = common_attn_metadata, self.kv_cache_spec.block_size
+        return Step.of(
+            block_table=common.block_table_tensor[: common.num_reqs, : -(-common.max_seq_len // page_size)],
+            page_size=page_size,
+            query_starts=common.query_start_loc[: common.num_reqs + 1],
+            slots=common.slot_mapping[: common.num_actual_tokens],
+            lengths=common.seq_lens[: common.num_reqs],
         )
 
 
@@ -84,6 +74,10 @@ class Cache(nn.Module, AttentionLayerBase):  # type: ignore[misc]
             head_size=self.width,
             dtype=torch.uint8 if self.format else vllm_config.model_config.dtype,
         )
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        """What 0.35 asks for in place of the spec."""
+        return FullAttentionManager.layer_config(self.get_kv_cache_spec(vllm_config))
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         self.kv_cache = kv_cache.squeeze(1)

@@ -2,33 +2,53 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from indexcache.engines.vllm import MODELS, logger, settings
+from indexcache.engines.vllm import DENSE_MODELS, MODELS, logger, settings
 
 
 def apply(platform: Any) -> None:
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    # vLLM's checks of these models are bare assertions, and its defaults are for its own kernels.
+    for architecture in MODELS:
+        MODELS_CONFIG_MAP.pop(architecture, None)
+    _before_vllm_checks(_configure)
     _keep_the_scheduler(type(platform))
-    _check_before_vllm_asserts()
-    _use_the_first_model_runner()
+
+
+def warn_of_our_models(message: str) -> None:
+    """On a release whose internals are unknown, the plugin speaks only if it sees a model that it would serve."""
+
+    def warn(config: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            if _is_ours(config) and not getattr(config.model_config, "config_updated", False):
+                logger.warning(message)
+
+    with contextlib.suppress(ImportError, AttributeError):
+        _before_vllm_checks(warn)
 
 
 @contextlib.contextmanager
-def building_with(attention: Any) -> Iterator[None]:
-    """The decoder layer names its attention class itself, so that name is changed while one of our models is built."""
+def building_with(**builders: Callable[..., Any]) -> Iterator[None]:
+    """The DeepSeek layer names the classes of its parts itself, so the names change while one of ours is built."""
     from vllm.model_executor.models import deepseek_v2
 
-    stock, deepseek_v2.DeepseekV2MLAAttention = deepseek_v2.DeepseekV2MLAAttention, attention
+    stock = {name: getattr(deepseek_v2, name) for name in builders}
+    vars(deepseek_v2).update({name: _as_class(build) for name, build in builders.items()})
     try:
         yield
     finally:
-        deepseek_v2.DeepseekV2MLAAttention = stock
+        vars(deepseek_v2).update(stock)
 
 
 @functools.cache
 def allocate_receive_buffers() -> None:
-    """A later pipeline stage gets its buffers from a warm-up run, which an eager CPU runner skips."""
+    """Under the V1 runner, a later pipeline stage gets its buffers from a warm-up, which an eager CPU worker skips."""
+    if importlib.util.find_spec("vllm.v1.worker.cpu_model_runner") is None:
+        return
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
     stock = CPUModelRunner.sync_and_gather_intermediate_tensors
@@ -42,11 +62,44 @@ def allocate_receive_buffers() -> None:
     CPUModelRunner.sync_and_gather_intermediate_tensors = sync_and_gather
 
 
-def state_the_router(config: Any) -> None:
+def _configure(config: Any) -> None:
+    if not _is_ours(config):
+        return
+    from vllm.config import CompilationMode, CUDAGraphMode
+
+    settings.check(config)
+    model = config.model_config
+    if settings.is_dsa(config):
+        draft = getattr(config.speculative_config, "draft_model_config", None)
+        for each in (model, draft) if draft is not None and draft.architecture in MODELS else (model,):
+            _state_the_router(each.hf_config)
+            if settings.uses_our_layers(config):
+                each.quantization = None  # or vLLM would look for a kernel of its own
+    else:
+        model.hf_config.architectures = [DENSE_MODELS.get(model.architecture, model.architecture)]
+    # Our attention reads each step's metadata in Python.
+    model.enforce_eager = True
+    config.compilation_config.mode = CompilationMode.NONE
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def _state_the_router(config: Any) -> None:
     """transformers saves no keys for these models' one kind of router, and vLLM's defaults are silently another."""
-    for key, value in (("topk_method", "noaux_tc"), ("scoring_func", "sigmoid")):
+    for key, value in settings.ROUTER.items():
         if not hasattr(config, key):
             setattr(config, key, value)
+
+
+def _before_vllm_checks(step: Callable[[Any], None]) -> None:
+    from vllm.config import VllmConfig
+
+    stock = VllmConfig.try_verify_and_update_config
+
+    def try_verify_and_update_config(config: Any) -> None:
+        step(config)
+        stock(config)
+
+    VllmConfig.try_verify_and_update_config = try_verify_and_update_config
 
 
 def _keep_the_scheduler(platform: Any) -> None:
@@ -67,34 +120,10 @@ def _keep_the_scheduler(platform: Any) -> None:
     platform.check_and_update_config = classmethod(check_and_update_config)
 
 
-def _check_before_vllm_asserts() -> None:
-    """vLLM's check of these models is a bare assertion, and ours names the cause.
-
-    The model runs eagerly, since its attention reads each step's metadata in Python.
-    """
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
-
-    class Checked(VerifyAndUpdateConfig):  # type: ignore[misc]
-        @staticmethod
-        def verify_and_update_config(config: Any) -> None:
-            from vllm.config import CompilationMode, CUDAGraphMode
-
-            settings.check(config)
-            state_the_router(config.model_config.hf_config)
-            config.model_config.enforce_eager = True
-            config.compilation_config.mode = CompilationMode.NONE
-            config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
-
-    MODELS_CONFIG_MAP.update(dict.fromkeys(("GlmMoeDsaForCausalLM", "DeepseekV32ForCausalLM"), Checked))
-
-
-def _use_the_first_model_runner() -> None:
-    """Where Triton can run, vLLM prefers its second model runner, under which the plugin has not been tested."""
-    from vllm.config import VllmConfig
-
-    stock = VllmConfig.use_v2_model_runner.fget
-    VllmConfig.use_v2_model_runner = property(lambda config: not _is_ours(config) and stock(config))
+def _as_class(build: Callable[..., Any]) -> type:
+    """vLLM also passes these names to `isinstance`, to find its own modules, and must not take ours for them."""
+    return type("Builder", (), {"__new__": lambda cls, *args, **kwargs: build(*args, **kwargs)})
 
 
 def _is_ours(config: Any) -> bool:
-    return config.model_config is not None and config.model_config.architecture in MODELS
+    return config.model_config is not None and (settings.is_dsa(config) or settings.is_dense_and_asked(config))

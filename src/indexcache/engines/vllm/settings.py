@@ -1,33 +1,113 @@
 """What the plugin reads from a VllmConfig."""
 
-import copy
-import math
-from typing import Any, NamedTuple
+import os
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from indexcache import families
+from indexcache.attention.plan import LayerPlan, Options, sources
+from indexcache.engines.vllm import DENSE_MODELS, MODELS
+from indexcache.engines.vllm.rope import rope_scaling
 from indexcache.pattern import Pattern
-from indexcache.pattern.config import PATTERN_KEYS, read_config, read_letters
+from indexcache.pattern.config import PATTERN_KEYS, Layers, read_config, read_letters
+from indexcache.pattern.letters import check_count
+
+LAYERS_SWITCH = "INDEXCACHE_VLLM_LAYERS"
+ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # of every published DSA model
 
 _FP8 = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
+def is_dsa(config: Any) -> bool:
+    return config.model_config.architecture in MODELS
+
+
+def is_dense_and_asked(config: Any) -> bool:
+    """Whether this model has no indexer, and its config asks for a selection all the same."""
+    model = config.model_config.hf_config
+    is_asked = any(getattr(model, key, None) is not None for key in ("index_topk", *PATTERN_KEYS))
+    return is_asked and families.by_config({"model_type": model.model_type}).is_dense
+
+
 def check(config: Any) -> None:
     """Raises for anything that would otherwise be ignored."""
-    model, parallel = config.model_config.hf_config, config.parallel_config
-    for key in ("index_topk", "q_lora_rank"):
-        if not isinstance(getattr(model, key, None), int) or getattr(model, key) < 1:
-            raise ValueError(f"the model's config has no {key}, so it is not a DSA model that indexcache can serve")
+    parallel = config.parallel_config
     unsupported = {
         "LoRA": config.lora_config is not None,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        "a KV connector": config.kv_transfer_config is not None,
-        "VLLM_MLA_DISABLE": not config.model_config.use_mla,
+        "a KV connector": config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None,
+        "--model-impl transformers": config.model_config.model_impl == "transformers",
+        "VLLM_MLA_DISABLE": is_dsa(config) and not config.model_config.use_mla,
     }
+    (_check_dsa if is_dsa(config) else _check_dense)(config)
     if asked := [name for name, is_asked in unsupported.items() if is_asked]:
-        raise ValueError(f"indexcache does not serve DSA models with {asked[0]}")
-    pattern(config), is_fp8(config), rope_scaling(model)
+        raise ValueError(f"indexcache does not serve sparse attention with {asked[0]}")
+    pattern(config)
+
+
+def _check_dsa(config: Any) -> None:
+    from indexcache.checkpoint.schemes import scheme_of
+
+    model = config.model_config.hf_config
+    for key in ("index_topk", "q_lora_rank"):
+        if not isinstance(getattr(model, key, None), int) or getattr(model, key) < 1:
+            raise ValueError(f"the model's config has no {key}, so it is not a DSA model that indexcache can serve")
+    is_fp8(config), rope_scaling(model), uses_our_layers(config), scheme_of(getattr(model, "quantization_config", None))
+
+
+def _check_dense(config: Any) -> None:
+    model, architecture = config.model_config.hf_config, config.model_config.architecture
+    if architecture not in (*DENSE_MODELS, *DENSE_MODELS.values()):
+        raise ValueError(f"of dense models, only {' and '.join(DENSE_MODELS)} select in vLLM, not {architecture}")
+    dense_options(model)
+    if len(Layers.of(read_config(model)).indexed) < model.num_hidden_layers or config.model_config.get_sliding_window():
+        raise ValueError("a dense model with a sliding window cannot select in vLLM; remove index_topk")
+    if getattr(model, "is_causal", True) is False:
+        raise ValueError("this model attends in both directions, and sparse attention is causal")
+    if not _caches_in_own_dtype(config):
+        raise ValueError(
+            f"a dense model selects only with --kv-cache-dtype auto, not {config.cache_config.cache_dtype}"
+        )
+
+
+def dense_options(model: Any) -> Options:
+    """With the defaults of `patch`."""
+    keys = read_config(model)
+    if "index_topk" not in keys:
+        raise ValueError("a dense model needs index_topk beside its pattern, to say how many keys to select")
+    top_k = check_count("index_topk", keys["index_topk"], minimum=1)
+    defaults = {"index_num_sink_tokens": min(4, top_k // 8), "index_num_local_tokens": min(64, top_k // 4)}
+    sink, local = (check_count(key, keys.get(key, default), minimum=0) for key, default in defaults.items())
+    if sink + local >= top_k:
+        raise ValueError(f"index_topk must be above {' + '.join(defaults)}, which is {sink + local}, not {top_k}")
+    return Options(top_k=top_k, sink_tokens=sink, local_tokens=local)
+
+
+def uses_our_layers(config: Any) -> bool:
+    """Whether a DSA model's linear layers and experts are ours. They are vLLM's where it has kernels for them."""
+    choice = os.environ.get(LAYERS_SWITCH, "").strip().lower() or "auto"
+    if choice not in ("auto", "indexcache", "vllm"):
+        raise ValueError(f"{LAYERS_SWITCH} must be auto, indexcache or vllm, not {choice!r}")
+    model, parallel = config.model_config, config.parallel_config
+    is_stored_quantized = bool(getattr(model.hf_config, "quantization_config", None))
+    only_in_vllm = {
+        "expert or data parallelism": parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
+        "quantising at start-up": model.quantization is not None and not is_stored_quantized,
+        "this model's router": any(getattr(model.hf_config, key, value) != value for key, value in ROUTER.items()),
+    }
+    needs = [name for name, is_needed in only_in_vllm.items() if is_needed]
+    if choice == "indexcache" and needs:
+        raise ValueError(f"only vLLM's layers serve {needs[0]}, but {LAYERS_SWITCH} is indexcache")
+    if choice != "auto":
+        return choice == "indexcache"
+    has_amx_kernels = model.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    return config.device_config.device_type == "cpu" and not has_amx_kernels and not needs
+
+
+def plans(config: Any, options: Options) -> dict[int, LayerPlan]:
+    letters = str(pattern(config))
+    return {layer: LayerPlan(layer, source, options) for layer, source in sources(range(len(letters)), letters).items()}
 
 
 def pattern(config: Any) -> Pattern:
@@ -41,31 +121,12 @@ def pattern(config: Any) -> Pattern:
 def is_fp8(config: Any) -> bool:
     """Whether both caches are quantised."""
     name, model = config.cache_config.cache_dtype, config.model_config.hf_config
-    if name not in ("auto", str(config.model_config.dtype).removeprefix("torch."), *_FP8):
+    if name not in _FP8 and not _caches_in_own_dtype(config):
         raise ValueError(f"--kv-cache-dtype must be auto or fp8, not {name}")
     if name in _FP8 and (model.kv_lora_rank, model.qk_rope_head_dim) != (512, 64):
         raise ValueError("--kv-cache-dtype fp8 needs rows of 512 + 64")
     return name in _FP8
 
 
-class RopeScaling(NamedTuple):
-    frequencies: Tensor
-    factor: float = 1.0  # on cosine and sine
-    softmax_factor: float = 1.0
-
-
-def rope_scaling(model: Any) -> RopeScaling:
-    """As transformers has it."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope, width = model.rope_parameters, model.qk_rope_head_dim
-    kind = rope.get("rope_type", "default")
-    if kind == "default":
-        return RopeScaling(1 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width))
-    if kind not in ("yarn", "linear", "llama3", "longrope") or rope.get("short_factor") != rope.get("long_factor"):
-        raise ValueError(f"indexcache needs RoPE with fixed frequencies, and this model's is {kind}")
-    sized = copy.copy(model)
-    sized.head_dim = width
-    frequencies, factor = ROPE_INIT_FUNCTIONS[kind](sized)
-    mscale = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
-    return RopeScaling(frequencies, factor, mscale**2)
+def _caches_in_own_dtype(config: Any) -> bool:
+    return config.cache_config.cache_dtype in ("auto", str(config.model_config.dtype).removeprefix("torch."))

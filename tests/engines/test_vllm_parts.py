@@ -1,0 +1,91 @@
+"""The parts of the plugin that import no vLLM: a rank's share of a stored matrix, and the means of paged keys."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import published
+from indexcache import write_cache
+from indexcache.checkpoint.schemes import scheme_of
+from indexcache.checkpoint.weights import values_of
+from indexcache.engines.vllm.key_means import KeyMeans
+from indexcache.engines.vllm.step import Step
+from indexcache.engines.vllm.stored import Context, Linear, Split
+
+LAYER = "model.layers.0.self_attn"
+ONE_LAYER = {"num_hidden_layers": 1, "n_routed_experts": 1}
+
+
+def _checkpoint(folder, scheme):
+    stored, twin = published.write(folder, "v3.2", scheme, **ONE_LAYER)
+    keys = json.loads((stored / "config.json").read_text()).get("quantization_config")
+    context = Context(scheme_of(keys), Path("miniature"), torch.float32, torch.device("cpu"))
+    return context, published.read(stored), published.read(twin)
+
+
+def _loaded(context, tensors, name, shape, split):
+    module = Linear(name, context, tuple(shape), split, bias=False)
+    for key in sorted(tensors, reverse=True):
+        if key.startswith(f"{name}."):
+            module.receive(key.rpartition(".")[2], tensors[key])
+    module.prepare()
+    return module
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8", "w8a8", "w4a16", "w4a16-asymmetric", "nvfp4"])
+def test_each_rank_has_exactly_its_part_of_the_matrix(scheme, tmp_path):
+    context, stored, twin = _checkpoint(tmp_path, scheme)
+    # The second of two ranks starts inside a block of q_b_proj, and so does every other of eight in o_proj.
+    splits = [("q_b_proj", 0, 2), ("kv_a_proj_with_mqa", 0, 1), ("o_proj", 1, 2)]
+    for module, axis, ranks in splits + [("o_proj", 1, 8)] * (scheme != "w4a16-asymmetric"):
+        whole = twin[f"{LAYER}.{module}.weight"]
+        for rank, part in enumerate(whole.chunk(ranks, axis)):
+            layer = _loaded(context, stored, f"{LAYER}.{module}", whole.shape, Split(axis, rank, ranks))
+            torch.testing.assert_close(values_of(layer.weight, torch.float32), part, atol=0, rtol=1e-6)
+            x = torch.randn(2, part.shape[1])
+            torch.testing.assert_close(layer(x), x @ part.T)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scales"), [("fp8", "weight_scale_inv"), ("w8a8", "weight_scale"), ("w4a16", "weight_scale")]
+)
+def test_codes_are_refused_without_their_scales_or_in_another_shape(scheme, scales, tmp_path):
+    context, stored, _ = _checkpoint(tmp_path, scheme)
+    name = f"{LAYER}.indexer.wk"
+    with pytest.raises(ValueError, match=r"wk.weight is \[16, 64\], but the model's config needs \[32, 64\]"):
+        _loaded(context, stored, name, (32, 64), Split())
+    del stored[f"{name}.{scales}"]
+    with pytest.raises(ValueError, match=r"wk.weight.* no scales"):
+        _loaded(context, stored, name, (16, 64), Split())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_key_means_hold_through_chunks_shared_prefixes_and_rewritten_tokens(seed):
+    torch.manual_seed(seed)
+    draw, page, length = random.Random(seed), 4, 24
+    keys, table = torch.randn(3, length, 2, 3), torch.randperm(18).view(3, 6).int()
+    # Request 1 starts after two pages of request 0, in the very step that fills them.
+    keys[1, :8], table[1, :2] = keys[0, :8], table[0, :2]
+    keys[2, 0] = torch.nan  # which must not reach the others
+    pages, means, done, counts = torch.full((18, page, 2, 3), torch.nan), KeyMeans(), [0, 8, 0], [9, 1, 2]
+    while any(counts):
+        order = draw.sample(range(3), 3)
+        rows = [(request, done[request] + i) for request in order for i in range(counts[request])]
+        requests, places = torch.tensor(rows).T
+        slots = table[requests, places // page].long() * page + places % page
+        starts = torch.tensor([0, *itertools.accumulate(counts[request] for request in order)])
+        lengths = torch.tensor([done[request] + counts[request] for request in order])
+        write_cache(pages, slots, keys[requests, places])
+        found = means.update(Step.of(table[order], page, starts, slots, lengths), pages, keys[requests, places])
+        expected = torch.stack([keys[request, : place + 1].double().mean(0).float() for request, place in rows])
+        torch.testing.assert_close(found, expected, atol=1e-7, rtol=0, equal_nan=True)
+
+        done = [before + count for before, count in zip(done, counts, strict=True)]
+        if done[0] > 10 and draw.random() < 0.3:  # as when speculative tokens are rejected
+            done[0] -= 2
+            keys[0, done[0] :] = torch.randn(length - done[0], 2, 3)
+        counts = [min(length - before, draw.choice([1, 1, 3, 9])) for before in done]
