@@ -36,6 +36,7 @@ class AttentionModule(Protocol):
 
 
 class LatentModule(AttentionModule, Protocol):
+    num_heads: int
     kv_lora_rank: int
     qk_nope_head_dim: int
     qk_rope_head_dim: int

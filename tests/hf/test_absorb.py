@@ -10,6 +10,7 @@ from torch import nn
 
 import tiny
 from indexcache import patch
+from indexcache.attention.call import AttentionCall
 
 
 class Fp8Linear(nn.Linear):
@@ -168,6 +169,25 @@ def test_lora_trains_switches_off_and_merges(model, dora):
     with model.disable_adapter():
         tiny.assert_close(model(ids).logits, tiny.make_model("glm_moe_dsa")(ids).logits)
     tiny.assert_close(model.merge_and_unload()(ids).logits, stock(ids).logits)
+
+
+def repeatable_dropout(dropout, x):
+    """The same mask for the same shape, in whatever order the modules are called."""
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) > dropout.p) / (1 - dropout.p)
+
+
+@pytest.mark.parametrize(("dora", "extra_columns"), [(False, 2), (True, 24)])
+def test_lora_with_dropout_on_every_linear_layer(dora, extra_columns, monkeypatch):
+    monkeypatch.setattr(nn.Dropout, "forward", repeatable_dropout)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False, use_dora=dora)
+    model, ids = tiny.make_model("glm_moe_dsa", mlp_layer_types=["dense"] * 4, index_topk=40), tiny.make_tokens()
+    model = peft.get_peft_model(model, config).train()
+    expected = tiny.gradients(model, model(ids, labels=ids).loss)
+    patch(model)
+    widths, run = set(), AttentionCall.run
+    monkeypatch.setattr(AttentionCall, "run", lambda call: (widths.add(call.kv.v_dim), run(call))[1])
+    torch.testing.assert_close(tiny.gradients(model, model(ids, labels=ids).loss), expected, atol=1e-4, rtol=1e-3)
+    assert widths == {24 + extra_columns}
 
 
 @pytest.mark.parametrize(

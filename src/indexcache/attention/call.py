@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 from indexcache import ops
 from indexcache.attention.plan import LayerPlan
@@ -20,6 +20,7 @@ class KeyValues(NamedTuple):
     # indexer chose, and the first rows, which no indexer key stands for.
     window: int = 0
     window_rows: int = 0
+    head_group: "distributed.ProcessGroup | None" = None  # the ranks among which the heads are divided, in training
 
 
 class AttentionCall(NamedTuple):

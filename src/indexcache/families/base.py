@@ -71,7 +71,7 @@ class Family:
     # How transformers builds it.
 
     returns_indices = False  # whether its attention and decoder layers return a selection after their output
-    takes_packed = True  # whether it keeps apart sequences that cu_seq_lens_q packs into one row
+    takes_packed = True  # whether it keeps apart the samples that are packed into one row
     needs_indexer = True  # whether a model with no indexer layer has nothing to gain from `patch`
     final_modules: tuple[str, ...] = ("norm", "hc_head")  # what the decoder applies after its last layer
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class Qwen4(GroupedFamily):
     adapter = "qwen4"
+    takes_packed = False  # its linear-attention layers carry their state along the whole row
     top_k_key = "indexer_budget"
     final_modules = ("hyper_connection_mixer",)
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.attention.chunks import token_spans
-from indexcache.hf import module_state
+from indexcache.hf import dropout, module_state
 from indexcache.hf.stock import has_stock_forward
 
 _MAX_ERROR = 0.06  # admits layers that round their input to FP8
@@ -60,18 +60,30 @@ class ProjectionMatrix:
         self._layer = layer
         self._found: _Found | None = None
 
-    def get(self, module: nn.Module, latents: Tensor, *, has_cache: bool) -> Tensor:
-        """The matrix [out,in] that `module` applies at this moment. `latents` [B,1,T,in] are the new tokens'."""
+    def get(self, module: nn.Module, latents: Tensor, new_latents: Tensor, *, has_cache: bool) -> tuple[Tensor, Tensor]:
+        """The matrix [out,in] that `module` applies at this moment, and the latents [B,1,S,in] that it is for.
+
+        Those are `latents`, with more columns under dropout. `new_latents` are the new tokens' among them.
+        """
         if _is_plain(module) and not module_state.has_hooks(module):
-            return module.get_parameter("weight")
+            return module.get_parameter("weight"), latents
         if _knows_its_matrix(module) and not module_state.has_hooks(module):
-            return cast(_KnownMatrix, module).matrix()
-        return self._get_indirectly(module, latents.detach(), has_cache)
+            return cast(_KnownMatrix, module).matrix(), latents
+        if dropout.has_active_dropout(module):
+            return self._get_under_dropout(module, latents)
+        return self._get_indirectly(module, new_latents.detach(), has_cache), latents
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _get_under_dropout(self, module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:
+        linear, widened = dropout.without_dropout(module, latents, self._layer)
+        sample = widened[:, :, -_CHECKED_TOKENS:].detach()
+        found = _Found(self._probe(linear, sample))
+        if found.error(sample, linear(sample)) > _MAX_ERROR:
+            raise self._not_linear()
+        return found.matrix, widened
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _get_indirectly(self, module: nn.Module, latents: Tensor, has_cache: bool) -> Tensor:
-        if any(isinstance(part, nn.Dropout) and part.training and part.p > 0 for part in module.modules()):
-            raise ValueError(f"layer {self._layer}'s kv_b_proj has active dropout, which latent attention cannot apply")
         found = self._found if self._is_current(module, latents) else None
         is_decoding = has_cache and latents.shape[2] == 1
         is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())

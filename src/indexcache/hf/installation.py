@@ -19,6 +19,7 @@ from indexcache.hf.masks import MaskInputs
 from indexcache.hf.modules import replace_modules
 from indexcache.hf.options import LOCAL_KEY, SINK_KEY
 from indexcache.hf.overrides import Overrides, current_forward
+from indexcache.hf.packing import Packing, find_packing
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern import config as config_keys
 from indexcache.protocols import AttentionModule, Cache, Config, Decoder
@@ -113,14 +114,16 @@ class Installation:
         config: Any = decoder.config
         refuse_output_attentions(config, kwargs)
         self.layout.adapter.check_arguments(config, kwargs)
+        is_prepared = self.layout.adapter.is_prepared(kwargs.get("attention_mask"))
+        packing = None if is_prepared else self._prepare_packing(tokens, kwargs)
         use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
         recomputes = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
         if layers is None and use_cache and not recomputes and kwargs.get("cache") is None:
             kwargs["cache"] = DynamicCache(config=config)  # as the decoder would, before it makes the masks
-        if not self.layout.adapter.is_prepared(kwargs.get("attention_mask")):
+        if not is_prepared:
             like = torch.empty((*tokens.shape[:2], 0), dtype=decoder.dtype, device=tokens.device)
-            given = {name: kwargs.get(name) for name in ("attention_mask", "cache", "position_ids", "cu_seq_lens_q")}
-            kwargs["attention_mask"] = self._masks(config, like, **given, layers=layers)
+            given = {name: kwargs.get(name) for name in ("attention_mask", "cache", "position_ids")}
+            kwargs["attention_mask"] = self._masks(config, like, **given, packing=packing, layers=layers)
 
     def stated_config(self) -> dict[str, Any]:
         """The config keys under which a saved model is patched as this one is."""
@@ -131,6 +134,27 @@ class Installation:
         if family.is_dense:
             keys |= {SINK_KEY: options.sink_tokens, LOCAL_KEY: options.local_tokens}
         return keys
+
+    def _prepare_packing(self, tokens: Tensor, kwargs: dict[str, Any]) -> Packing | None:
+        """Packed samples get positions of their own, and no cache unless the caller brings one."""
+        padding, cache = kwargs.get("attention_mask"), kwargs.get("cache")
+        _check_padding(padding)
+        if (packing := find_packing(tokens, kwargs)) is None:
+            return None
+        if not self.layout.family.takes_packed:
+            raise ValueError(
+                f"{self.layout.config.model_type} cannot keep packed sequences apart; pad them instead of marking "
+                "them by cu_seq_lens_q, seq_idx or position_ids that start again"
+            )
+        if cache is None:
+            kwargs["use_cache"] = False
+        elif cache.is_compileable or cache.get_seq_length() or len(tokens) > 1 or padding is not None:
+            raise ValueError(
+                "packed sequences cannot continue a cache, and fill only a dynamic one from one unpadded row"
+            )
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = packing.position_ids(padding)
+        return packing
 
     def _replace_layers(self) -> None:
         for layer in self.decoder.layers:
@@ -162,19 +186,14 @@ class Installation:
         cache: Cache | None,
         position_ids: Tensor | None = None,
         *,
-        cu_seq_lens_q: Tensor | None = None,
+        packing: Packing | None = None,
         layers: range | None = None,
         **unused: Any,
     ) -> Any:
         """Has the signature of transformers' `create_masks_for_generate`."""
         config = config.get_text_config()
-        if attention_mask is not None and attention_mask.dim() != 2:
-            raise ValueError(f"attention_mask must be a [batch, tokens] padding mask, not {list(attention_mask.shape)}")
-        if cu_seq_lens_q is not None and not self.layout.family.takes_packed:
-            raise ValueError(
-                f"{config.model_type} cannot keep packed sequences apart; pad them instead of cu_seq_lens_q"
-            )
-        inputs = MaskInputs(config, inputs_embeds, attention_mask, cache, position_ids, cu_seq_lens_q)
+        _check_padding(attention_mask)
+        inputs = MaskInputs(config, inputs_embeds, attention_mask, cache, position_ids, packing)
         return self.layout.adapter.masks(inputs, layers or range(config.num_hidden_layers))
 
     def _save(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -213,6 +232,11 @@ def installation_of(model: nn.Module) -> Installation:
     if installation is None or installation.layout.decoder is None:
         raise ValueError("model is not patched; call indexcache.patch(model) first")
     return installation
+
+
+def _check_padding(mask: Tensor | None) -> None:
+    if mask is not None and mask.dim() != 2:
+        raise ValueError(f"attention_mask must be a [batch, tokens] padding mask, not {list(mask.shape)}")
 
 
 def _find_positions(current: ForwardPass, masks: object) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from indexcache import ops
+from indexcache.hf.packing import Packing
 from indexcache.protocols import Cache, Config
 
 
@@ -20,14 +20,17 @@ class MaskInputs:
     padding: Tensor | None  # [B,past+T]
     cache: Cache | None
     position_ids: Tensor | None
-    cu_seq_lens: Tensor | None  # the edges of packed sequences
+    packing: Packing | None
 
     def counts(self, layer: int) -> Tensor:
         """For a layer that selects. attention/positions.py says what these are."""
         from transformers import masking_utils
 
+        if self.packing is not None:
+            counts = self.packing.counts(self.padding)
+            return counts if self.cache is None else counts[0]  # which is how a cache is told of packing
         make: Any = masking_utils.create_compression_mask
-        return make(**self._common(layer), cu_seq_lens_q=self.cu_seq_lens)
+        return make(**self._common(layer))
 
     def stock(self, layer_type: str, layer: int) -> Any:
         """For a layer that is left as it is."""
@@ -48,18 +51,10 @@ class MaskInputs:
         valid, readable = (keys >= dropped).expand(batch, -1, -1), keys.clamp_min(0)
         if self.padding is not None:
             valid = valid & self.padding.to(device, torch.bool)[:, readable]
-        elif (sequences := self.packed_sequences()) is not None:
+        if self.packing is not None:
+            sequences = self.packing.sequences
             valid = valid & (sequences[:, readable] == sequences[..., None])
         return (keys - dropped).where(valid, -1)
-
-    def packed_sequences(self) -> Tensor | None:
-        """Each token's sequence number [B,T]. As in transformers, a break in the positions starts a new one."""
-        if self.cu_seq_lens is not None:
-            tokens = torch.arange(self.like.shape[1], device=self.like.device)
-            return torch.searchsorted(self.cu_seq_lens[1:].to(tokens), tokens, right=True, out_int32=True)[None]
-        if self.position_ids is None or self.padding is not None or self.cache is not None:
-            return None
-        return functional.pad((self.position_ids.diff() != 1).cumsum(-1, dtype=torch.int32), (1, 0))
 
     def _common(self, layer: int) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
@@ -19,6 +20,7 @@ from indexcache.hf.layers.base import Forward, layer_indices, start_attention
 from indexcache.hf.layers.dense_selection import OwnKeys, select
 from indexcache.hf.layers.grouped import GroupedAdapter
 from indexcache.hf.masks import MaskInputs
+from indexcache.hf.packing import Packing
 from indexcache.protocols import AttentionModule, Cache, Config, GroupedModule
 
 _BIDIRECTIONAL = "this model attends in both directions, and sparse attention is causal"
@@ -40,8 +42,7 @@ class DenseAdapter(GroupedAdapter):
         return not hasattr(type(model), "create_masks_for_generate")
 
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
-        if inputs.cu_seq_lens is not None:
-            inputs = _packed_by_position(inputs)
+        inputs = _packed_by_position(inputs)
         layer_types = getattr(inputs.config, "layer_types", None)
         if layer_types and "sliding_attention" in layer_types:
             return super().masks(inputs, layers)
@@ -54,12 +55,9 @@ class DenseAdapter(GroupedAdapter):
 
     def mask(self, inputs: MaskInputs, layer_type: str, layer: int) -> Any:
         """Counts have four axes here, since transformers hands on such a mask unread."""
-        if layer_type != "full_attention":
-            return inputs.stock(layer_type, layer)
-        sequences = inputs.packed_sequences()
-        if sequences is None:
-            return inputs.counts(layer)[:, None, None]
-        return _packed_counts(sequences.expand(len(inputs.like), -1))[:, None, None]
+        return (
+            inputs.counts(layer)[:, None, None] if layer_type == "full_attention" else inputs.stock(layer_type, layer)
+        )
 
     def is_prepared(self, attention_mask: object) -> bool:
         if isinstance(attention_mask, Tensor):
@@ -100,19 +98,17 @@ class DenseAdapter(GroupedAdapter):
 
 
 def _packed_by_position(inputs: MaskInputs) -> MaskInputs:
-    """The same packing as breaks in the positions, which is how the masks of transformers are told of it."""
-    cache, sequences = inputs.cache, inputs.packed_sequences()
-    if cache is not None and (cache.is_compileable or cache.get_seq_length()):
-        raise ValueError("packed sequences cannot continue a cache or fill a static one; pad them instead")
-    if sequences is None or (inputs.padding is not None and not inputs.padding.all()):
+    """Packing as breaks in the positions, which is how the sliding masks of transformers are told of it.
+
+    With no mask and no cache, transformers takes any break for a new sample, even a jump ahead.
+    """
+    packing, padding, position_ids = inputs.packing, inputs.padding, inputs.position_ids
+    if packing is None and position_ids is not None and padding is None and inputs.cache is None:
+        sequences = functional.pad((position_ids.diff() != 1).cumsum(-1), (1, 0)).expand(len(inputs.like), -1)
+        packing = Packing(sequences, int(sequences.max()))
+    if packing is None:
+        return inputs
+    if padding is not None and not padding.all():
         raise ValueError("packed sequences cannot be padded too; make the padding a sequence of its own")
-    position_ids = torch.arange(sequences.shape[1], device=sequences.device) + sequences
-    return MaskInputs(inputs.config, inputs.like, None, None, position_ids, None)
-
-
-def _packed_counts(sequences: Tensor) -> Tensor:
-    """Counts that jump at each new sequence, from each token's sequence number [B,T]."""
-    counts = torch.arange(1, sequences.shape[1] + 1, device=sequences.device) + sequences
-    jumps = int(sequences.max())
-    unused = torch.arange(-jumps, 1, device=sequences.device).expand(len(sequences), -1)
-    return torch.cat([unused, counts], 1)
+    position_ids = torch.arange(inputs.like.shape[1], device=inputs.like.device) + packing.sequences
+    return MaskInputs(inputs.config, inputs.like, None, None, position_ids, packing)

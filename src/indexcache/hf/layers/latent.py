@@ -16,7 +16,7 @@ from indexcache.attention.positions import Positions
 from indexcache.attention.rope import Rope, rotate_part, with_rope
 from indexcache.backends.row_steps import RowSteps
 from indexcache.families.latent import LatentFamily
-from indexcache.hf import index_cache, kv_cache
+from indexcache.hf import index_cache, kv_cache, sharded
 from indexcache.hf.absorb import ProjectionMatrix
 from indexcache.hf.layers.base import PASS, Adapter, Forward, current_pass, layer_indices, start_attention, stock_code
 from indexcache.hf.masks import window_slots
@@ -75,24 +75,29 @@ class LatentAdapter(Adapter):
         else:
             slots = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
 
-        latent, rope, new_latents = self._all_rows(attention, tokens, cache, kwargs, plan.options.backend)
-        indices, rows = slots, kv_cache.joined_rows(latent)
+        cached, rope, new_latents = self._all_rows(attention, tokens, cache, kwargs, plan.options.backend)
+        matrix, latent = kv_b_matrix.get(attention.kv_b_proj, cached, new_latents, has_cache=cache is not None)
+        absorbed = Absorbed.from_matrix(matrix, attention.qk_nope_head_dim, attention.v_head_dim, plan.options.backend)
+        heads, head_group = len(absorbed.to_latent), None
+        if (attention.training or latent.requires_grad) and heads < attention.num_heads:
+            head_group = sharded.head_group(attention.kv_b_proj, plan.layer)
+            latent = sharded.with_summed_gradient(latent, head_group)
+
+        indices, rows = slots, kv_cache.joined_rows(latent) if latent is cached else None
         if rows is None:
             indices, *parts = only_selected(slots, latent[:, 0], rope[:, 0])
             rows = torch.cat(parts, -1)
-
-        matrix = kv_b_matrix.get(attention.kv_b_proj, new_latents, has_cache=cache is not None)
-        absorbed = Absorbed.from_matrix(matrix, attention.qk_nope_head_dim, attention.v_head_dim, plan.options.backend)
+        sink = sharded.local_part(getattr(attention, "sinks", None))
 
         output = layer.attend(
             plan,
             current.hook,
             tokens,
-            KeyValues(rows, attention.scaling, v_dim=latent.shape[-1], sink=getattr(attention, "sinks", None)),
+            KeyValues(rows, attention.scaling, v_dim=latent.shape[-1], sink=sink, head_group=head_group),
             query=lambda chunk: layer.Query(*self.family.query(attention, chunk)),
             indices=lambda span: tokens_in(indices, span),
-            project=lambda heads, chunk: attention.o_proj(heads.flatten(2)),
-            query_width=len(absorbed.to_latent) * rows.shape[-1],
+            project=lambda values, chunk: attention.o_proj(values.flatten(2)),
+            query_width=heads * rows.shape[-1],
             absorbed=absorbed,
         )
         return (output, None, slots) if self.family.returns_indices else (output, None)
@@ -160,7 +165,10 @@ class LatentAdapter(Adapter):
 
         keys = indexer.k_norm(in_dtype_of(indexer.k_norm, projected)).to(projected.dtype)
         keys = self._rotate_index(indexer, keys[:, :, None], tokens, options.backend)[:, :, 0]
-        keys = stock_code(indexer).prepare_indexer_keys(spread_outliers(keys, options.int8), counts)
+        keys = spread_outliers(keys, options.int8)
+        if cache is None and positions.max_past:  # packed, which stock's helper takes only in a single row
+            return positions.in_order(keys)
+        keys = stock_code(indexer).prepare_indexer_keys(keys, counts)
         return index_cache.append(cache, layer, keys, counts, positions.length, int8=options.int8)
 
     def selects_tail(self, indexer: IndexerModule) -> bool:
