@@ -1,12 +1,14 @@
 import itertools
 import math
 
+import peft
 import pytest
 import torch
 from torch.nn import functional
 
+import published
 import tiny
-from indexcache import Pattern, distill, distillation_loss, index_scores, patch
+from indexcache import Pattern, distill, distillation_loss, index_scores, load, patch
 from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.distill.optimizer import Optimizer
 from indexcache.calibrate.distill.step import DistillationStep
@@ -47,7 +49,7 @@ def test_keys_that_do_not_count():
 @pytest.mark.parametrize("dense", [True, False])
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4", "qwen4_moe", "minimax_m3_vl"])
 def test_the_targets_are_stock_attention(family, dense, multi_layer, monkeypatch):
-    monkeypatch.setattr("indexcache.calibrate.distill.student.MAX_ELEMENTS", 9000)
+    monkeypatch.setattr("indexcache.attention.student.MAX_SUMMED_KEYS", 20)
     monkeypatch.setattr("indexcache.calibrate.distill.trainer._Trainer.fit_log_scales", lambda *_: None)
     monkeypatch.setattr("indexcache.attention.chunks.CHUNK_ELEMENTS", 1)
     stock = tiny.share_by_hooks(tiny.make_model(family, **tiny.with_top_k(family, 48) if dense else {}), "FSSF")
@@ -117,6 +119,28 @@ def test_the_model_may_learn_too():
         model, itertools.repeat(ids), steps=6, warmup=0, train_model=True, learning_rate=0.5
     ).pattern == Pattern("FSSF")
     assert model(ids, labels=ids).loss < before - 0.2
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize("targets", [["q_b_proj", "wq_b"], ["kv_b_proj"]])
+def test_frozen_weights_stay_frozen_and_adapters_are_saved_merged(targets, quantised, tmp_path):
+    model = tiny.make_model("deepseek_v32")
+    if quantised:
+        model = load(published.write(tmp_path, "v3.2", "fp8")[0], dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    before = _weights(model)
+    result = distill(model, BATCHES, "FSFS", steps=2, warmup=0, train_model=not quantised)
+    changed = {name for name, x in model.named_parameters() if name in before and not x.equal(before[name])}
+    assert all("lora_" in name or (".indexer." in name and "wq_b" not in targets) for name in changed)
+    assert any(".indexer." in name for name in changed)
+    assert any(targets[0] in name for name in changed) == (not quantised)
+
+    trained = _weights(model)
+    result.save(tmp_path / "out")
+    assert not _changed(model, trained)
+    reloaded = load(tmp_path / "out", dtype=torch.float32)
+    assert patch(reloaded).pattern == patch(model, "FSFS").pattern
+    tiny.assert_close(reloaded(BATCHES[0]).logits, model(BATCHES[0]).logits)
 
 
 @pytest.mark.parametrize("reloaded", [True, False])

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +6,7 @@ from safetensors.torch import load_file
 
 import tiny
 from indexcache import mtp_indices, patch, run_layers
+from ranks import run_two_ranks
 
 
 def in_stages(model, edges, input_ids, **kwargs):
@@ -58,16 +56,7 @@ def test_bad_stages():
 
 
 def test_two_gloo_ranks_with_a_stage_that_starts_on_s(tmp_path):
-    script = Path(__file__).with_name("pipeline_rank.py")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    paths = os.pathsep.join([str(script.parents[1]), os.environ.get("PYTHONPATH", "")])
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([sys.executable, script, str(rank), tmp_path], env=env) for rank in (0, 1)]
-    try:
-        assert [rank.wait(180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(Path(__file__).with_name("pipeline_rank.py"), tmp_path)
     expected = tiny.share_by_hooks(tiny.make_model("glm_moe_dsa"), "FSSS")(tiny.make_tokens()).logits
     tiny.assert_close(load_file(tmp_path / "out.safetensors")["logits"], expected)
 

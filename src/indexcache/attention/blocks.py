@@ -9,7 +9,7 @@ from torch.nn import functional
 from indexcache import ops
 from indexcache.attention import int8_keys
 from indexcache.attention.chunks import by_chunks
-from indexcache.attention.indexing import Indexing
+from indexcache.attention.indexing import IndexerQuery, Indexing, between
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,10 @@ class BlockIndexing(Indexing):
 
     def select(self, span: slice) -> Tensor:
         size, query_slots = self.block_size, self._query_slots[:, span, None, None]
-        scores = self._token_scores(span)
+        keys = self.keys.detach()[:, : self.positions.max_past + span.stop]
+        scores = self._dots(self.untracked_queries(span).q, keys, span, int8=self.plan.options.int8)
+        if self._is_valid is not None:
+            scores.masked_fill_(~self._is_valid[:, None, None, : keys.shape[1]], -torch.inf)
         by_block = functional.pad(scores, (0, -scores.shape[-1] % size), value=-torch.inf).unflatten(-1, (-1, size))
         block_scores = by_block.amax(-1)
         is_local = torch.arange(block_scores.shape[-1], device=scores.device) > query_slots // size - self.local_blocks
@@ -64,20 +67,19 @@ class BlockIndexing(Indexing):
             is_seen &= self._is_valid.gather(1, slots.where(is_seen, 0).flatten(1).long()).view_as(slots)
         return slots.where(is_seen, -1)
 
-    def scores_from(self, dots: Tensor, weights: Tensor) -> Tensor:
-        return dots * weights[..., None]
+    def scores(self, query: IndexerQuery, keys: Tensor, span: slice, columns: Tensor | None) -> Tensor:
+        if columns is None:
+            seen = between(self.positions.starts[:, span], self.positions.ends[:, span], keys.shape[1])
+            columns = self.positions.to_slots(seen)[:, :, None].expand(-1, -1, self.lists, -1)
+        dots = self._dots(query.q, keys, span, int8=False).gather(-1, columns.clamp_min(0).long())
+        return (dots.where(columns >= 0, 0) * query.weights[..., None]).where(columns >= 0, -torch.inf)
 
-    def _token_scores(self, span: slice) -> Tensor:
-        """[B,T,H,S], with -inf for the keys that a query does not see."""
-        q, options = self.untracked_queries(span).q, self.plan.options
-        keys = self.keys.detach()[:, : self.positions.max_past + span.stop]
+    def _dots(self, q: Tensor, keys: Tensor, span: slice, *, int8: bool) -> Tensor:
+        """[B,T,H,S], with -inf for the keys after each query."""
         # relu(x) - relu(-x) is x exactly, so the ops give plain dot products, with bits that no chunking changes.
         pairs = torch.stack([q, -q], -2).flatten(1, 2)
         signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])
         ends = (self._query_slots[:, span] + 1).where(self.positions.valid[:, span], 0).repeat_interleave(self.heads, 1)
-        scores = ops.index_scores(
-            pairs, int8_keys.for_ops(keys), signs, ends=ends, int8=options.int8, backend=options.backend
-        )
-        if self._is_valid is not None:
-            scores.masked_fill_(~self._is_valid[:, None, : keys.shape[1]], -torch.inf)
+        backend = self.plan.options.backend
+        scores = ops.index_scores(pairs, int8_keys.for_ops(keys), signs, ends=ends, int8=int8, backend=backend)
         return scores.unflatten(1, q.shape[1:3])

@@ -6,6 +6,7 @@ from torch import Tensor, distributed
 
 from indexcache import ops
 from indexcache.attention.plan import LayerPlan
+from indexcache.ops.teacher import attention_weights
 
 
 class KeyValues(NamedTuple):
@@ -39,3 +40,12 @@ class AttentionCall(NamedTuple):
         return ops.sparse_attention(
             self.q, keys, self.indices, scale=kv.scale, v=kv.values, v_dim=kv.v_dim, sink=kv.sink, backend=backend
         )
+
+    def weights(self, lists: int) -> Tensor:
+        """[B,T,lists,K]: the mean attention to each index, of the heads that each of an indexer's lists serves."""
+        kv, indices, backend = self.kv, self.indices, self.plan.options.backend
+        assert isinstance(kv.keys, Tensor)
+        if indices.dim() == 3 and lists > 1:
+            indices = indices[:, :, None].expand(-1, -1, lists, -1)
+        weights = attention_weights(self.q, kv.keys, indices, kv.scale, sink=kv.sink, backend=backend)
+        return weights.view(*weights.shape[:2], lists, -1)

@@ -97,15 +97,34 @@ class Indexing:
 
         return by_chunks(selected, self.top_k * size, expand)
 
-    # What distillation needs besides.
+    # What an indexer that learns needs besides.
 
     def keys_of(self, selected: Tensor, span: slice) -> Tensor:
         """The columns [B,T,lists,n] of `keys` that a run of tokens has selected, and -1."""
         return selected[:, span, None]
 
-    def scores_from(self, dots: Tensor, weights: Tensor) -> Tensor:
-        """The scores [B,T,lists,n], from the heads' dot products [B,T,H,n] with some keys."""
-        return (dots.relu() * weights[..., None]).sum(2, keepdim=True)
+    def keys_before(self, stop: int) -> int:
+        """How many first keys hold all that the queries before `stop` see."""
+        return min(self.keys.shape[1], -(-(self.positions.max_past + stop) // self.tokens_per_key))
+
+    def scores(self, query: IndexerQuery, keys: Tensor, span: slice, columns: Tensor | None) -> Tensor:
+        """[B,T,lists,n], with a gradient: for the `columns` from `keys_of`, or for all `keys` by their positions."""
+        scores = ops.index_scores(
+            query.q,
+            keys,
+            query.weights,
+            candidates=None if columns is None else columns[:, :, 0],
+            starts=self.starts[:, span],
+            ends=self.ends[:, span],
+            backend=self.plan.options.backend,
+        )
+        return scores[:, :, None]
+
+
+def between(starts: Tensor, ends: Tensor, count: int) -> Tensor:
+    """int32 [B,T,count]: the numbers from 0, with -1 for those that are not from `starts` [B,T] and before `ends`."""
+    numbers = torch.arange(count, dtype=torch.int32, device=starts.device)
+    return numbers.where((numbers >= starts.int()[..., None]) & (numbers < ends.int()[..., None]), -1)
 
 
 def consecutive(starts: Tensor, ends: Tensor, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from indexcache.attention.call import AttentionCall, KeyValues
@@ -10,6 +11,13 @@ from indexcache.attention.chunks import Tokens, by_chunks
 from indexcache.attention.hooks import Hook
 from indexcache.attention.latent import Absorbed
 from indexcache.attention.plan import LayerPlan
+from indexcache.attention.recompute import recomputed
+
+# Each run makes a gradient of every weight, so training takes longer ones.
+_TRAINING_RUNS = 8
+# Beyond so many numbers in all of a layer's queries, about 7,000 tokens of GLM-5, the backward pass works out each
+# run's heads again. They are half of what a layer would keep, and cost a tenth of its time.
+MAX_KEPT_ELEMENTS = 1 << 28
 
 
 class Query(NamedTuple):
@@ -36,15 +44,20 @@ def attend(
     `absorbed`, the rows are latent and the query is taken before RoPE; otherwise it is ready to attend.
     """
 
-    def attend_chunk(span: slice) -> Tensor:
-        chunk = tokens[span]
+    def attend_heads(span: slice, chunk: Tokens, kv: KeyValues, rows: Tensor, absorbed: Absorbed | None) -> Tensor:
         heads, gate = query(chunk)
         q = heads if absorbed is None else absorbed.query(heads, chunk.rope)
-        out = hook.attend(AttentionCall(plan, span, q, kv, indices(span)))
+        out = hook.attend(AttentionCall(plan, span, q, kv, rows))
         if absorbed is not None:
             out = absorbed.values(out.to(heads.dtype))
-        if gate is not None:
-            out = (out * gate).to(out.dtype)
-        return project(out, chunk)
+        return out if gate is None else (out * gate).to(out.dtype)
 
-    return by_chunks(tokens.hidden, query_width, attend_chunk)
+    is_training = torch.is_grad_enabled() and isinstance(kv.keys, Tensor) and kv.keys.requires_grad
+    recomputes = is_training and tokens.hidden.shape[:2].numel() * query_width > MAX_KEPT_ELEMENTS
+
+    def attend_chunk(span: slice) -> Tensor:
+        chunk = tokens[span]
+        arguments = span, chunk, kv, indices(span), absorbed
+        return project(recomputed(attend_heads, *arguments) if recomputes else attend_heads(*arguments), chunk)
+
+    return by_chunks(tokens.hidden, query_width // _TRAINING_RUNS if is_training else query_width, attend_chunk)

@@ -1,6 +1,6 @@
 """Each layer's part in a pattern."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -14,6 +14,8 @@ class Options:
     # For a dense model: how many of those are always the first tokens, and how many the latest.
     sink_tokens: int = 0
     local_tokens: int = 0
+    indexer_loss: float = 0.0  # the multiple of the indexers' KL that a model in training mode adds to its loss
+    indexer_warmup: bool = False  # whether it then attends densely
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,12 @@ def sources(layers: Sequence[int], letters: str) -> dict[int, int]:
             raise ValueError(f"layer {layer} is Shared, but no earlier layer runs an indexer for it to share")
         found[layer] = source
     return found
+
+
+def teachers(plans: Iterable[LayerPlan]) -> dict[int, list[int]]:
+    """For each Full layer, the layers that it serves, itself first."""
+    served: dict[int, list[int]] = {}
+    for plan in plans:
+        if plan.source is not None:
+            served.setdefault(plan.source, []).append(plan.layer)
+    return served

@@ -34,20 +34,22 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     out = require_new_folder(arguments.out).resolve()
     checkpoint = _checkpoint(arguments.checkpoint, out)
     with calibration.job(arguments, arguments.steps * int(os.environ.get("WORLD_SIZE", 1))) as job:
-        from indexcache.calibrate.distill.trainer import distill, require_trainable
+        from indexcache.calibrate.distill.trainer import check_options, distill
         from indexcache.calibrate.model import CalibrationModel
         from indexcache.calibrate.search.held_out import sample_losses
         from indexcache.checkpoint.export import save_shared
+        from indexcache.checkpoint.rewrite import require_room_for_indexers
 
         model, pattern = CalibrationModel(job.model), job.report["pattern"]
-        require_trainable(model.layout)
+        chosen = {name: getattr(arguments, name) for name in ("steps", "warmup", "learning_rate", "train_model")}
+        check_options(job.model, **chosen)
+        require_room_for_indexers(job.model, out)
 
         def held_out_losses(**patterns: str) -> dict[str, float]:
             found = sample_losses(model, list(patterns.values()), model.checked_batches(job.held_out))
             return {name: statistics.fmean(found[letters]) for name, letters in patterns.items()}
 
         losses = held_out_losses(all=str(model.layout.fullest_pattern()), before=pattern)
-        chosen = {name: getattr(arguments, name) for name in ("steps", "warmup", "learning_rate", "train_model")}
         started = time.perf_counter()
         result = distill(
             job.model, job.samples, pattern, multi_layer=not arguments.own_layer, checkpoint=checkpoint, **chosen

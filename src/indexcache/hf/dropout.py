@@ -1,7 +1,7 @@
 """Absorbing a `kv_b_proj` whose adapter drops some of its input, as LoRA does in training.
 
-Such a module is no matrix, since each token has a mask of its own. But it is linear in the latent and the dropped latent
-together, so the latter rides along as more columns of the row. For plain LoRA, the r numbers `A(dropout(latent))` do.
+Such a module is no matrix, since each token has a mask of its own. But it is linear in the latent and the dropped
+latent together, so the latter rides along as more columns of the row. For plain LoRA, `A(dropout(latent))` does.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ class _GivenBranches(nn.Module):
             for branch, output in zip(self._branches, given, strict=True):
                 dropout, last = map(self.inner.get_submodule, branch)
                 hooks.enter_context(dropout.register_forward_pre_hook(functools.partial(self._check, latents)))
-                hooks.enter_context(last.register_forward_hook(functools.partial(self._replace, output)))
+                hooks.enter_context(last.register_forward_hook(functools.partial(self._stand_in, output)))
             return self.inner(latents)
 
     def _check(self, latents: Tensor, dropout: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -74,5 +74,5 @@ class _GivenBranches(nn.Module):
                 "which latent attention cannot apply"
             )
 
-    def _replace(self, given: Tensor, part: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def _stand_in(self, given: Tensor, part: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return given.to(output.dtype) if threading.get_ident() == self._thread else output

@@ -20,6 +20,7 @@ from indexcache.hf.modules import replace_modules
 from indexcache.hf.options import LOCAL_KEY, SINK_KEY
 from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.hf.packing import Packing, find_packing
+from indexcache.hf.training import STEP, LossLog, TrainingStep, language_model
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern import config as config_keys
 from indexcache.protocols import AttentionModule, Cache, Config, Decoder
@@ -40,6 +41,13 @@ class Patch:
         """The pattern in force."""
         return self._installation.pattern
 
+    def take_losses(self) -> dict[str, float]:
+        """This process's `lm_loss` and `indexer_loss`, as means over the training passes since the last call.
+
+        The second is the KL itself, before it is multiplied. Both are absent if no pass had an `indexer_loss`.
+        """
+        return self._installation.loss_log.take()
+
     def remove(self) -> None:
         """Restores the model exactly. Calling it again does nothing."""
         self._installation.remove()
@@ -53,7 +61,9 @@ class Installation:
 
     def __init__(self) -> None:
         self.handle = Patch(self)
+        self.loss_log = LossLog()
         self._overrides = Overrides()
+        self._adds_loss = False
         self._hook_factories: dict[int, HookFactory] = {}  # by thread
 
     @property
@@ -85,6 +95,9 @@ class Installation:
             return
         self._replace_layers()
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
+        if options.indexer_loss:
+            with_head, self._adds_loss = language_model(model, layout), True
+            self._overrides.forward(with_head, self._run_model, current_forward(with_head))
         for module in model.modules():
             if hasattr(type(module), "prepare_inputs_for_generation") and layout.adapter.makes_masks_for(module):
                 # With a static cache, generate makes the masks itself, and a sliding one would be dense.
@@ -94,6 +107,7 @@ class Installation:
 
     def remove(self) -> None:
         self._overrides.restore()
+        self._adds_loss = False  # accelerate may keep the replaced forward, and put it back later
 
     @contextlib.contextmanager
     def hooked(self, factory: HookFactory) -> Iterator[None]:
@@ -162,20 +176,30 @@ class Installation:
             if plan and "forward" not in vars(layer) and (forward := self.layout.adapter.layer_forward(layer, plan)):
                 self._overrides.attribute(layer, "forward", forward)
 
+    def _run_model(self, model: nn.Module, stock: Callable[..., Any], **kwargs: Any) -> Any:
+        wants_loss = torch.is_grad_enabled() or kwargs.get("labels") is not None
+        if not (self._adds_loss and self.decoder.training and wants_loss) or STEP in kwargs:
+            return stock(**kwargs)
+        return TrainingStep(self.layout, self.plans, self.options).run(model, stock, self.loss_log, kwargs)
+
     def _run_decoder(self, decoder: Decoder, stock: Callable[..., Any], **kwargs: Any) -> Any:
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if tokens is None:
             return stock(**kwargs)  # which says what is missing
         if not tokens.numel():
             raise ValueError(f"the model needs at least one token, but its input has shape {list(tokens.shape)}")
+        step: TrainingStep | None = kwargs.pop(STEP, None)
         self.prepare_arguments(tokens, kwargs)
 
         factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
-        current = ForwardPass(None if factory is None else factory(kwargs), keep_all=torch.is_grad_enabled())
+        hook = None if factory is None else factory(kwargs)
+        current = ForwardPass(hook if step is None else step.hook(hook), keep_all=torch.is_grad_enabled())
         if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
             _find_positions(current, kwargs["attention_mask"])
         output = stock(**kwargs, **{PASS: current})
         current.hook.finish()
+        if step is not None:
+            step.finish(output)
         return output
 
     def _masks(
@@ -211,6 +235,8 @@ class Installation:
 def install(model: nn.Module, layout: Layout, pattern: Pattern, options: Options) -> Installation:
     """Patches the model, in place of any earlier patch. One that is refused is left as it was."""
     plans = layout.plan(pattern, options)
+    if options.indexer_loss:
+        language_model(model, layout)
     earlier = [installation for attention in plans if (installation := vars(attention).get(_ATTRIBUTE))]
     for installation in earlier:
         installation.remove()

@@ -1,5 +1,8 @@
 """Checking the options of `patch` against a model, and filling in their defaults."""
 
+import dataclasses
+import math
+
 from indexcache import families
 from indexcache.attention.plan import Options
 from indexcache.hf.layout import Layout
@@ -43,6 +46,15 @@ def checked_options(
     if sink + local >= top_k:
         raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
     return Options(backend, int8, top_k, sink, local)
+
+
+def with_indexer_loss(options: Options, indexer_loss: float, indexer_warmup: bool) -> Options:
+    indexer_loss = arguments.real("indexer_loss", indexer_loss)
+    if not 0 <= indexer_loss < math.inf:
+        raise ValueError(f"indexer_loss must be 0 or above, not {indexer_loss}")
+    if arguments.flag("indexer_warmup", indexer_warmup) and not indexer_loss:
+        raise ValueError("indexer_warmup trains the indexers, so it needs an indexer_loss above 0")
+    return dataclasses.replace(options, indexer_loss=indexer_loss, indexer_warmup=indexer_warmup)
 
 
 def with_top_k(layout: Layout, options: Options, top_k: int) -> Options:

@@ -9,7 +9,7 @@ from indexcache import backends
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Patch, install
 from indexcache.hf.layout import Layout, find_layout
-from indexcache.hf.options import checked_options
+from indexcache.hf.options import checked_options, with_indexer_loss
 from indexcache.pattern import Pattern
 from indexcache.pattern import config as config_keys
 
@@ -23,6 +23,8 @@ def patch(
     top_k: int | None = None,
     sink_tokens: int | None = None,
     local_tokens: int | None = None,
+    indexer_loss: float = 0.0,
+    indexer_warmup: bool = False,
 ) -> Patch:
     """Makes this one model run truly sparse attention, sharing indices between layers as `pattern` says.
 
@@ -35,6 +37,10 @@ def patch(
     beyond. Among those keys are always the first `sink_tokens` and the latest `local_tokens`; by default 4 and 64,
     but at most an eighth and a quarter of `top_k`.
 
+    In training mode, `indexer_loss` times the multi-layer KL is added to the model's loss. It trains the Full layers'
+    indexers for the layers that they serve, and changes no other gradient. With `indexer_warmup`, a model in training
+    mode attends densely, and the KL covers every key rather than the selected ones.
+
     Returns a handle, whose `pattern` is the pattern in force and whose `remove()` restores the model.
 
     >>> import indexcache
@@ -46,6 +52,7 @@ def patch(
     require_transformers()
     layout = find_layout(model)
     options = checked_options(layout, backend, int8, top_k, sink_tokens, local_tokens)
+    options = with_indexer_loss(options, indexer_loss, indexer_warmup)
     if backend is not None:
         device = next((layout.stack or layout.standalone)[0].parameters()).device
         backends.choose(backend, torch.device("cpu") if device.type == "meta" else device)

@@ -1,11 +1,13 @@
 """The multi-layer distillation loss of the IndexCache paper."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from indexcache.attention import kl
 from indexcache.ops import arguments
 
 
@@ -27,12 +29,8 @@ def distillation_loss(scores: Tensor, attention: Tensor | Sequence[Tensor]) -> T
     if not layers or not scores.dim() or any(layer.shape != scores.shape for layer in layers):
         raise ValueError(f"attention must hold one or more tensors with the shape of scores, {list(scores.shape)}")
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    counts = scores != -math.inf
-    log_softmax = scores.where(counts.any(-1, keepdim=True), 0).log_softmax(-1).where(counts, 0)
-
-    mean, negentropy = torch.zeros_like(scores), scores.new_zeros(())
-    for layer in layers:
-        target = layer.detach().to(scores).where(counts, 0)
-        target = target / target.sum(-1, keepdim=True).clamp_min(torch.finfo(target.dtype).tiny)
-        mean, negentropy = mean + target, negentropy + target.xlogy(target).sum()
-    return (negentropy - (mean * log_softmax).sum()) / (len(layers) * max(1, scores.shape[:-1].numel()))
+    counted = scores != -math.inf
+    targets = [kl.normalised(layer.detach().to(scores).where(counted, 0)) for layer in layers]
+    negentropy = sum(kl.negentropy(target).sum() for target in targets)
+    summed = kl.cross_entropy(scores, functools.reduce(torch.add, targets)) + negentropy
+    return summed / (len(layers) * max(1, scores.shape[:-1].numel()))

@@ -1,64 +1,62 @@
-"""One forward pass of distillation, in which each Full layer's indexer meets the layers that it serves."""
+"""The forward passes of distillation.
 
-from collections.abc import Callable
+Selection ignores the scale of an indexer's scores and the loss does not. So each Full layer gets a factor on its
+scores, whose logarithm is fitted, trained, and at the end dropped.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from indexcache import ops
-from indexcache.attention.call import AttentionCall
-from indexcache.attention.hooks import Hook
-from indexcache.attention.indexing import Indexing
-from indexcache.backends.tiles import spans
-from indexcache.calibrate.distill import student as students
-from indexcache.calibrate.distill.student import Student, Teacher
+from indexcache.attention import kl
+from indexcache.attention.indexer_loss import IndexerLoss
+from indexcache.attention.indexing import IndexerQuery, Indexing
+from indexcache.attention.student import Objective
+from indexcache.calibrate.ranks import Ranks
+
+_TRIED_LOG_SCALES = [half / 2 for half in range(-12, 9)]
 
 
-class DistillationStep(Hook):
-    trains_indexers = True
+class DistillationStep(IndexerLoss):
+    """Leaves gradients in each indexer as soon as its last teacher has run, so one student is held at a time."""
 
-    def __init__(self, teach: Callable[[Student], None], *, dense: bool, multi_layer: bool) -> None:
-        """`teach` gets each student once its last teacher has run. With `dense`, layers attend to every key."""
-        self._teach, self._dense, self._multi_layer = teach, dense, multi_layer
-        self._student: Student | None = None
+    def __init__(self, teachers: Mapping[int, Sequence[int]], log_scales: dict[int, Tensor], *, dense: bool) -> None:
+        super().__init__(teachers, dense=dense)
+        self._log_scales = log_scales
+        self.losses: list[float] = []  # of the Full layers
 
-    def select(self, indexing: Indexing) -> Tensor:
-        self.finish()
-        selected = indexing.run()
-        self._student = Student(indexing, None if self._dense else selected.clone())
-        return selected
+    def query(self, indexing: Indexing) -> IndexerQuery:
+        query = super().query(indexing)
+        return query._replace(weights=query.weights * self._log_scales[indexing.plan.layer].exp())
 
-    def attend(self, call: AttentionCall) -> Tensor:
-        if self._student is None or call.plan.source is None:
-            return super().attend(call)
-        tokens_per_key, teachers = self._student.indexing.tokens_per_key, self._student.teachers
-        out, lse = _attend_densely(call, tokens_per_key) if self._dense else call.run()
-        if self._multi_layer or call.plan.is_full:
-            if call.plan.layer not in teachers:
-                teachers[call.plan.layer] = Teacher(call, tokens_per_key)
-            teachers[call.plan.layer].add(call, lse)
-        return out
-
-    def finish(self) -> None:
-        student, self._student = self._student, None
-        if student is not None:
-            with torch.enable_grad():
-                self._teach(student)
+    def learnt(self, layer: int) -> None:
+        self.losses.append(float(self.backward_now(layer)))
 
 
-def _attend_densely(call: AttentionCall, tokens_per_key: int) -> tuple[Tensor, Tensor]:
-    kv, (batch, length), device = call.kv, call.q.shape[:2], call.q.device
-    assert isinstance(kv.keys, Tensor)
-    tokens_per_row = tokens_per_key if kv.window else 1
-    outs, lses = [], []
-    for local in spans(length, max(1, students.MAX_ELEMENTS // (batch * kv.keys.shape[1]))):
-        start, stop = call.span.start + local.start, call.span.start + local.stop
-        ends = ops.causal_ends(stop - start, start_pos=start, ratio=tokens_per_row, device=device)
-        every = torch.arange(stop // tokens_per_row, dtype=torch.int32, device=device)
-        indices = (every + kv.window_rows).where(every < ends[:, None], -1).expand(batch, -1, -1)
-        if kv.window:
-            indices = torch.cat([call.indices[:, local, : kv.window], indices], -1)
-        out, lse = call._replace(q=call.q[:, local], indices=indices).run()
-        outs.append(out)
-        lses.append(lse)
-    return torch.cat(outs, 1), torch.cat(lses, 1)
+class ScaleFit(IndexerLoss):
+    """Sets the factors. An indexer whose scores are too sharp would otherwise flatten them by killing its ReLUs."""
+
+    def __init__(self, teachers: Mapping[int, Sequence[int]], log_scales: dict[int, Tensor], ranks: Ranks) -> None:
+        super().__init__(teachers, dense=False, learns=False)
+        self._log_scales, self._ranks = log_scales, ranks
+        self._cross_entropies = {layer: torch.zeros(len(_TRIED_LOG_SCALES)) for layer in teachers}
+
+    def objective(self, layer: int) -> Objective:
+        return functools.partial(self._try_scales, layer)
+
+    def learnt(self, layer: int) -> None:
+        negentropy = self.backward_now(layer).cpu()  # which is all that the objective leaves of the loss
+        losses = negentropy + self._cross_entropies[layer] / self.tokens.cpu()
+        losses = self._ranks.sum(losses).nan_to_num(math.inf)
+        # The best factor for an indexer that knows nothing is 0, at which it could hardly learn.
+        margin = 1.2 if losses.min() > 0.9 * losses[0] else 1
+        largest_good = int((losses <= losses.min() + (margin - 1) * losses.min().abs()).nonzero().max())
+        self._log_scales[layer].data.fill_(_TRIED_LOG_SCALES[largest_good])
+
+    def _try_scales(self, layer: int, scores: Tensor, attention: Tensor) -> Tensor:
+        tried = [kl.cross_entropy(scores * math.exp(log_scale), attention) for log_scale in _TRIED_LOG_SCALES]
+        self._cross_entropies[layer] += torch.stack(tried).cpu()
+        return scores.new_zeros(())

@@ -8,17 +8,16 @@ import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from indexcache.attention.hooks import Hook
+from indexcache.attention.plan import teachers
 from indexcache.attention.sharing import ForwardPass
 from indexcache.calibrate.distill.checkpoint import TRAINED, Checkpoint
-from indexcache.calibrate.distill.loss import distillation_loss
 from indexcache.calibrate.distill.optimizer import Optimizer, TrainingState
-from indexcache.calibrate.distill.step import DistillationStep
-from indexcache.calibrate.distill.student import Student, scaled_scores
+from indexcache.calibrate.distill.step import DistillationStep, ScaleFit
 from indexcache.calibrate.identity import identify
 from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
@@ -27,8 +26,9 @@ from indexcache.checkpoint.fingerprint import fingerprint
 from indexcache.checkpoint.modules import make_trainable, stored_modules
 from indexcache.files import require_writable_file
 from indexcache.hf.installation import Installation
-from indexcache.hf.layout import Layout, find_layout
+from indexcache.hf.layout import find_layout
 from indexcache.hf.stages import run_stage
+from indexcache.hf.training import has_adapter, require_indexer_weights
 from indexcache.ops import arguments
 from indexcache.pattern import Pattern
 from indexcache.progress import bar
@@ -36,7 +36,6 @@ from indexcache.protocols import LanguageModel
 
 _LOG_SCALE_RATE = 0.02
 _MODEL_RATE = 0.01  # of the other weights, relative to the indexers'
-_TRIED_LOG_SCALES = [half / 2 for half in range(-12, 9)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +71,8 @@ def distill(
     rest only to the selected keys. `learning_rate` is relative to each tensor's root mean square. Without
     `multi_layer` an indexer learns from its own layer only. `train_model` also trains the other weights on the
     language-model loss, in the sparse phase. `checkpoint` names a file that is written as training goes, and resumed
-    if it exists. Only weights change: the patch, or lack of one, is left as it was.
+    if it exists. Only weights change: the patch, or lack of one, is left as it was. Frozen weights stay frozen, but for
+    an indexer that has no others.
 
     If torch.distributed is initialised, every rank makes this call with the same arguments, and takes its own batches.
 
@@ -82,21 +82,13 @@ def distill(
     (Pattern('FSSF'), 3)
     """
     checkpoint = None if checkpoint is None else require_writable_file(checkpoint)
-    require_trainable(find_layout(model))
+    check_options(model, steps=steps, warmup=warmup, learning_rate=learning_rate, train_model=train_model)
+    steps, multi_layer = arguments.integer("steps", steps, least=1), arguments.flag("multi_layer", multi_layer)
     calibrated, ranks = CalibrationModel(model), Ranks.current(distributed)
-    steps = arguments.integer("steps", steps, least=1)
-    if not 0 <= arguments.real("warmup", warmup) <= 1:
-        raise ValueError(f"warmup must be a share from 0 to 1, not {warmup}")
-    if not 0 < arguments.real("learning_rate", learning_rate) < math.inf:
-        raise ValueError(f"learning_rate must be above 0, not {learning_rate}")
-    multi_layer, train_model = arguments.flag("multi_layer", multi_layer), arguments.flag("train_model", train_model)
-    if train_model and stored_modules(model):
-        raise ValueError("train_model cannot train weights that are quantised or streamed")
     samples = calibrated.checked_batches(batches, steps * ranks.count)
 
     with calibrated.eval_mode():
         installation = calibrated.set_pattern(pattern)
-        _widen_full_indexers(installation)
         trainer = _Trainer(calibrated, installation, multi_layer)
         fresh = trainer.starting_state(learning_rate, train_model)
         trained = set(fresh.weights.values())
@@ -136,101 +128,78 @@ def distill(
         return Distillation(installation.pattern, optimizer.losses, calibrated.model, calibrated.options.top_k)
 
 
-def require_trainable(layout: Layout) -> None:
-    indexers: list[Any] = [x for x in map(layout.family.indexer, layout.indexed) if x is not None]
-    if layout.indexed and not any(list(indexer.parameters()) or stored_modules(indexer) for indexer in indexers):
-        raise ValueError(
-            f"{layout.config.model_type} selects with its own queries and keys, so it has no indexer weights to train; "
-            "search finds its best pattern"
-        )
-
-
-def _widen_full_indexers(installation: Installation) -> None:
-    """Those that are quantised or streamed become resident floats. The rest of the model stays as it is."""
-    for attention, plan in installation.plans.items():
-        if plan.is_full and isinstance(indexer := installation.layout.family.indexer(attention), nn.Module):
-            make_trainable(indexer)
+def check_options(model: nn.Module, *, steps: int, warmup: float, learning_rate: float, train_model: bool) -> None:
+    """Raises if `distill` would refuse them. It is quick, so a command can ask before any long work."""
+    require_indexer_weights(find_layout(model))
+    arguments.integer("steps", steps, least=1)
+    if not 0 <= arguments.real("warmup", warmup) <= 1:
+        raise ValueError(f"warmup must be a share from 0 to 1, not {warmup}")
+    if not 0 < arguments.real("learning_rate", learning_rate) < math.inf:
+        raise ValueError(f"learning_rate must be above 0, not {learning_rate}")
+    if arguments.flag("train_model", train_model) and stored_modules(model):
+        raise ValueError("train_model cannot train weights that are quantised or streamed")
 
 
 class _Trainer:
-    """Selection ignores the scale of an indexer's scores and the loss does not. So each Full layer gets a factor on
-    its scores, whose logarithm is fitted, trained, and at the end dropped.
-    """
-
     def __init__(self, model: CalibrationModel, installation: Installation, multi_layer: bool) -> None:
-        self._model, self._installation, self._multi_layer = model, installation, multi_layer
+        self._model, self._installation = model, installation
+        served = teachers(installation.plans[attention] for attention in model.layout.indexed)
+        self._teachers = served if multi_layer else {layer: [layer] for layer in served}
         self._log_scales: dict[int, Tensor] = {}  # by layer
 
     def starting_state(self, learning_rate: float, train_model: bool) -> TrainingState:
         """The weights to train, which are the model's own, and their rates."""
-        plan_of_weight = {
-            weight: self._installation.plans[attention]
-            for attention in self._model.layout.stack
-            if (indexer := self._model.family.indexer(attention)) is not None
-            for weight in indexer.parameters()
-        }
+        layer_of_weight: dict[Tensor, int | None] = {}  # every indexer's weights; None for those that do not learn
+        for attention in self._model.layout.stack:
+            if isinstance(indexer := self._model.family.indexer(attention), nn.Module):
+                learning = _weights_to_train(indexer) if attention.layer_idx in self._teachers else []
+                layer_of_weight |= dict.fromkeys(indexer.parameters()) | dict.fromkeys(learning, attention.layer_idx)
         state = TrainingState(weights={}, rates={})
         for name, weight in self._model.model.named_parameters():
-            plan = plan_of_weight.get(weight)
-            if not (train_model if plan is None else plan.is_full):
+            layer = layer_of_weight.get(weight)
+            if layer is None and (weight in layer_of_weight or not train_model or not weight.requires_grad):
                 continue
             if weight.is_meta or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
                 raise ValueError(f"{name} is offloaded or quantised, so it cannot be trained")
             # Relative rates serve tensors of any scale. The converted models' differ by a factor of a million.
             root_mean_square = float(weight.detach().float().square().mean().sqrt()) or 0.02
             state.weights[name] = weight
-            state.rates[name] = learning_rate * root_mean_square * (_MODEL_RATE if plan is None else 1)
-            if plan is not None and plan.layer not in self._log_scales:
-                name_in_file = f"gain.{plan.layer}"
-                self._log_scales[plan.layer] = torch.zeros((), device=weight.device, requires_grad=True)
-                state.weights[name_in_file], state.rates[name_in_file] = self._log_scales[plan.layer], _LOG_SCALE_RATE
+            state.rates[name] = learning_rate * root_mean_square * (_MODEL_RATE if layer is None else 1)
+            if layer is not None and layer not in self._log_scales:
+                name_in_file = f"gain.{layer}"
+                self._log_scales[layer] = torch.zeros((), device=weight.device, requires_grad=True)
+                state.weights[name_in_file], state.rates[name_in_file] = self._log_scales[layer], _LOG_SCALE_RATE
         return state
 
     def fit_log_scales(self, tokens: Tensor, ranks: Ranks) -> None:
-        """An indexer whose scores are too sharp would otherwise flatten them by killing its ReLUs, for good."""
-
-        def fit(student: Student) -> None:
-            losses = torch.zeros(len(_TRIED_LOG_SCALES))
-            with torch.no_grad():
-                for example in student.examples():
-                    for place, log_scale in enumerate(_TRIED_LOG_SCALES):
-                        loss = distillation_loss(scaled_scores(example, math.exp(log_scale)), example.targets)
-                        losses[place] += loss.cpu() * example.share
-            losses = ranks.sum(losses).nan_to_num(math.inf)
-            # The best factor for an indexer that knows nothing is 0, at which it could hardly learn.
-            margin = 1.2 if losses.min() > 0.9 * losses[0] else 1
-            largest_good = int((losses <= margin * losses.min()).nonzero().max())
-            self._log_scales[student.indexing.plan.layer].data.fill_(_TRIED_LOG_SCALES[largest_good])
-
-        self._forward(tokens, DistillationStep(fit, dense=False, multi_layer=self._multi_layer), with_model=False)
+        self._forward(tokens, ScaleFit(self._teachers, self._log_scales, ranks), with_model=False)
 
     def train_step(self, tokens: Tensor, *, dense: bool, with_model: bool) -> float:
         """Leaves gradients in the weights, and returns the mean loss of the Full layers' indexers."""
-        losses = []
-
-        def learn(student: Student) -> None:
-            log_scale, total = self._log_scales[student.indexing.plan.layer], 0.0
-            for example in student.examples():
-                loss = distillation_loss(scaled_scores(example, log_scale.exp()), example.targets) * example.share
-                loss.backward()
-                total += float(loss.detach())
-            losses.append(total)
-
-        hidden = self._forward(tokens, DistillationStep(learn, dense=dense, multi_layer=self._multi_layer), with_model)
-        if with_model:
+        with torch.set_grad_enabled(with_model):
+            step = DistillationStep(self._teachers, self._log_scales, dense=dense)
+        hidden = self._forward(tokens, step, with_model)
+        if hidden.requires_grad:
             with torch.enable_grad():
                 leaf = hidden.detach().requires_grad_()
                 for token_losses in self._model.token_losses(leaf, tokens):
                     (token_losses.sum() / tokens[:, 1:].numel()).backward(retain_graph=True)
             hidden.backward(leaf.grad)
-        return statistics.fmean(losses)
+        return statistics.fmean(step.losses)
 
-    def _forward(self, tokens: Tensor, step: DistillationStep, with_model: bool) -> Tensor:
+    def _forward(self, tokens: Tensor, hook: Hook, with_model: bool) -> Tensor:
         with torch.set_grad_enabled(with_model):
-            current = ForwardPass(step, keep_all=with_model)
-            hidden = run_stage(self._installation, range(self._model.depth), tokens, None, current)
-        step.finish()
-        return hidden
+            current = ForwardPass(hook, keep_all=with_model)
+            return run_stage(self._installation, range(self._model.depth), tokens, None, current)
+
+
+def _weights_to_train(indexer: nn.Module) -> list[nn.Parameter]:
+    """Without an adapter to learn for them, layers that are quantised or streamed become resident floats."""
+    before = list(indexer.parameters())
+    frozen = {x for x in before if not x.requires_grad} if any(x.requires_grad for x in before) else set()
+    if not has_adapter(indexer):
+        make_trainable(indexer)
+    return [x for x in indexer.parameters() if x not in frozen]
 
 
 def _sample(samples: list[Tensor], number: int) -> Tensor:

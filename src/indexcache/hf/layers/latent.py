@@ -116,9 +116,10 @@ class LatentAdapter(Adapter):
         **kwargs: Any,
     ) -> Tensor:
         current, int8 = current_pass(kwargs), plan.options.int8
+        angles = position_embeddings if self.family.index_uses_rope(indexer) else None
         tokens = Tokens(
             hidden=_untracked(hidden_states),
-            rope=Rope(*position_embeddings) if position_embeddings and self.family.index_uses_rope(indexer) else None,
+            rope=Rope(*map(_untracked, angles)) if angles else None,  # Mistral Large 4 learns them
             q_resid=None if q_resid is None else _untracked(q_resid),
             position_ids=position_ids,
         )

@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import tiny
+
+
+def test_the_training_guide_runs_and_trains_the_indexers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    names = {"model": tiny.make_model("glm_moe_dsa"), "input_ids": tiny.make_tokens(1)}
+    for block in re.findall(r"(?ms)^```python\n(.*?)^```", page):
+        exec(block, names)
+
+    first, second = (entry for entry in names["trainer"].state.log_history if "loss" in entry)
+    assert second["indexer_loss"] < first["indexer_loss"]
+    assert second["lm_loss"] < first["lm_loss"]
+    assert abs(first["loss"] - first["lm_loss"] - first["indexer_loss"]) < 1e-3
+    before, after = tiny.make_model("glm_moe_dsa").state_dict(), load_file("tuned/model.safetensors")
+    changed = {name for name in after if ".indexer." in name and not torch.equal(after[name], before[name])}
+    parts = "wq_b", "wk", "weights_proj"
+    assert changed == {f"model.layers.{layer}.self_attn.indexer.{part}.weight" for layer in (0, 3) for part in parts}
