@@ -18,8 +18,8 @@ struct Weights {
     else return {vector(step), vector(step + kStepBytes / 2)};
   }
 
-  // The same for a row's last step, which may be short.
-  static IC_INLINE TwoVectors read_some(const char* step, int64_t columns) {
+  // The same for a row's last step, which may be short. Inlining what is so seldom run would only slow the build.
+  __attribute__((noinline)) static TwoVectors read_some(const char* step, int64_t columns) {
     char bytes[kStepBytes] = {};
     __builtin_memcpy(bytes, step, min(kStepBytes, ceil_div(columns * kBits, 8)));
     return read(bytes);
@@ -73,7 +73,7 @@ class RowScales {
   int shift() const { return shift_; }
 
  private:
-  void convert(const char* stored) {
+  __attribute__((noinline)) void convert(const char* stored) {
     const Number number = scales_->number;
     const int64_t step = scales_->column_step;
     if (number == Number::ue8m0 || number == Number::e4m3) {

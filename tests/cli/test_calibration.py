@@ -59,7 +59,8 @@ def test_a_dense_model_is_searched_with_hidden_codes(cli, source, tmp_path):
     assert "the unpatched model's loss by" in search.render(report)
     page = (tmp_path / "search.html").read_text()
     assert all(words in page for words in ("&lt;mine&gt;.txt", "<small>3</small>", "95% interval", "approximation"))
-    assert "vLLM" not in page + search.render(report)
+    assert "SGLang" not in page + search.render(report)
+    assert '"index_topk":16' in search.render(report)
     assert cli.json("generate", source, "--pattern", "search.json", "--max-new-tokens", 1)["top_k"] == 16
 
     # A search that began on loss alone goes on so.

@@ -27,10 +27,12 @@ OPTIONS = {
     ],
 }
 HOST = list(native.library().instruction_sets)
+X86 = ("avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16")
+STAND_INS = {"avx2_vnni": "avx2", "avx512_bf16": "avx512_vnni"}  # and the set that each runs on
 VARIANTS = [
-    *(("sanitised", name) for name in HOST),
-    *(("stand-ins", name) for name, base in (("avx2_vnni", "avx2"), ("avx512_bf16", "avx512_vnni")) if base in HOST),
-    *(("arm", name) for name in ("portable", "neon", "neon_dot", "neon_bf16")),
+    *(("sanitised", name) for name in HOST if name in ("portable", "avx2", HOST[-1])),  # one of each vector width
+    *(("stand-ins", name) for name, base in STAND_INS.items() if base in HOST and name not in HOST),
+    *(("arm", name) for name in ("neon", "neon_dot", "neon_bf16")),
 ]
 
 
@@ -43,7 +45,8 @@ def start(tmp_path_factory):
         if build == "arm" and not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")):
             pytest.fail("install qemu-user and g++-aarch64-linux-gnu")
         if not folder.exists():
-            subprocess.run(["cmake", "-S", HERE, "-B", folder, *OPTIONS[build]], check=True)
+            left_out = [f"-DIC_HAS_{name}=0" for name in X86 if (build, name) not in VARIANTS]
+            subprocess.run(["cmake", "-S", HERE, "-B", folder, *OPTIONS[build], *left_out], check=True)
             subprocess.run(["cmake", "--build", folder, "--parallel", str(torch.get_num_threads())], check=True)
         emulator = ["qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu"] if build == "arm" else []
         return Remote([*emulator, folder / "driver", folder / "kernels" / "libindexcache.so"])

@@ -142,3 +142,13 @@ def test_the_manuals_example_runs(native_calls):
     (block,) = re.findall(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/gradients.md").read_text())
     exec(block, {})
     assert backward_calls(native_calls) == BACKWARD
+
+
+def test_attentions_output_may_be_changed_in_place():
+    q, kv, indices = torch.randn(1, 3, 2, 8), torch.randn(1, 9, 8), torch.randint(9, (1, 3, 4))
+    gradients = []
+    for double in (torch.mul, torch.Tensor.mul_):
+        leaf = q.clone().requires_grad_()
+        double(indexcache.sparse_attention(leaf, kv, indices, scale=0.3, v_dim=4)[0], 2).square().sum().backward()
+        gradients.append(leaf.grad)
+    assert torch.equal(*gradients)

@@ -48,8 +48,8 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
         points = [result for result in results if result["work"] == f"{SMOLLM2} {phase}"]
         lengths = [point["figures"]["keys"] for point in points]
         for name, style in ((STOCK, "s--C1"), (OURS, "o-C0")):
-            axes.plot(lengths, [scale * point["seconds"][name] for point in points], style, label=name, markersize=4)
-        gains = [point["seconds"][STOCK] / point["seconds"][OURS] for point in points]
+            axes.plot(lengths, [scale * _fastest(point, name) for point in points], style, label=name, markersize=4)
+        gains = [_fastest(point, STOCK) / _fastest(point, OURS) for point in points]
         if crossing := crossover(lengths, gains):
             axes.axvline(
                 crossing, color="grey", linestyle=":", label=f"crossover, about {round(crossing, -2):,.0f} tokens"
@@ -61,6 +61,11 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     figure.suptitle(f"{SMOLLM2}, 8 of 30 layers Full, k={DEMO_TOP_K}\n{title}", fontsize=9, parse_math=False)
     with replaced_file(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=110)
+
+
+def _fastest(result: dict[str, Any], contender: str) -> float:
+    """Its seconds in whichever dtype suits it."""
+    return min(seconds for name, seconds in result["seconds"].items() if name.startswith(contender))
 
 
 def _smollm2(setting: Setting) -> list[Result]:
@@ -96,13 +101,13 @@ def _random_layers(setting: Setting, sizes: dict[str, Any]) -> Any:
 
 
 class _Contest:
-    """Decoding is bound by memory, so it is timed in bf16 too, even where prefill is several times slower so."""
+    """Decoding is bound by memory, and its fastest dtype may not be prefill's. So it is timed in both."""
 
     def __init__(self, setting: Setting, stock: Any, pattern: Pattern, top_k: int) -> None:
         self._setting, self._description = setting, f"{str(pattern).count('F')} of {len(pattern)} Full, k={top_k}"
         self._models = {OURS: copy.deepcopy(stock), STOCK: stock}
-        if setting.dtype != torch.bfloat16:
-            self._models |= {f"{name}, bfloat16": copy.deepcopy(stock).bfloat16() for name in (OURS, STOCK)}
+        other = "float32" if setting.dtype == torch.bfloat16 else "bfloat16"
+        self._models |= {f"{name}, {other}": copy.deepcopy(stock).to(getattr(torch, other)) for name in (OURS, STOCK)}
         for name, model in self._models.items():
             if name.startswith(OURS):
                 patch(model, pattern, top_k=top_k)

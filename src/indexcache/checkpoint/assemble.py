@@ -166,7 +166,7 @@ def _put_in_stand_ins(
     model: Any, streamed: list[_Candidate], kept: list[_Candidate], device: torch.device, holds_experts: bool
 ) -> set[str]:
     """Returns the names that the state dict has lost."""
-    blocks: list[list[StoredWeight]] = [[] for _ in range(1 + max((x.block for x in streamed), default=0))]
+    blocks: list[list[StoredWeight]] = [[] for _ in range(1 + max((x.block for x in streamed + kept), default=0))]
     for candidate in streamed:
         if candidate.kind in (Kind.INDEXER, Kind.LINEAR):
             blocks[candidate.block] += candidate.weights

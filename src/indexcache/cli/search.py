@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         **job.report,
         **result.to_json(),
         **pattern.engine_flags(result.pattern.to_config() | model.option_keys),
-        "engines_share": model.family.engines_share,
+        "engines": (["vLLM"] if model.family.is_dense else ["vLLM", "SGLang"]) * model.family.engines_share,
         "verdict": verdict.on_search(result.held_out),
         "streamed": model.is_streamed,
         "samples": len(job.samples),
@@ -122,7 +122,7 @@ def render(report: dict[str, Any]) -> str:
         "\n".join(report["verdict"]),
         report["approximate"] and verdict.approximation(report["top_k"]),
         "\n".join(facts),
-        report["engines_share"] and "\n".join(pattern.render_flags(report)),
+        *(f"{name}:\n  {report[name.lower()]}" for name in report["engines"]),
     ]
     return "\n\n".join(filter(None, paragraphs))
 

@@ -17,8 +17,9 @@ class Dense(GroupedFamily):
     adapter = "dense"
     is_dense = True
 
-    def __init__(self, model_type: str, attention_class: str) -> None:
+    def __init__(self, model_type: str, attention_class: str, *, in_vllm: bool = False) -> None:
         self.model_type, self.attention_class = model_type, attention_class
+        self.engines_share = in_vllm  # through our plugin
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         """Those that see the whole context."""

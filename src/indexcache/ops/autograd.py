@@ -83,12 +83,28 @@ def _scores_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
 def _save_attention(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     call = SparseAttention(*arguments)
     ctx.is_plain, ctx.scale, ctx.backend = call.block_table is None, call.scale, call.backend
-    ctx.save_for_backward(call.q, call.kv, call.indices, call.sink, call.v, *outputs)
+    # The caller may change the outputs in place. Autograd would refuse that, so they are saved without its check.
+    is_eager = type(outputs[0]) is Tensor and not torch._C._are_functorch_transforms_active()
+    ctx.versions = [_version_of(x) for x in outputs] if is_eager else []
+    ctx.save_for_backward(
+        call.q, call.kv, call.indices, call.sink, call.v, *(x.data if is_eager else x for x in outputs)
+    )
+
+
+def _version_of(tensor: Tensor) -> tuple[Tensor, int]:
+    """An empty tensor that shares its count of changes but not its memory, and that count."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter, counter._version
 
 
 def _attention_backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> dict[str, Tensor]:
     _require_plain(ctx)
     q, kv, indices, sink, v, out, lse = ctx.saved_tensors
+    if any(counter._version != version for counter, version in ctx.versions):
+        with torch.no_grad():
+            again = SparseAttention(q, kv, indices, ctx.scale, out.shape[-1], sink, ctx.backend, None, None, None, v)
+            out, lse = _ops.sparse_attention.default(*again)
     inputs = grad_out, grad_lse, q, kv, indices, ctx.scale, sink, out, lse, ctx.backend
     op = _ops.sparse_attention_backward
     grads = dict(zip(("q", "kv", "sink", "v"), op.default(*inputs) if v is None else op.v(*inputs, v), strict=False))

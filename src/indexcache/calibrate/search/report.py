@@ -95,7 +95,7 @@ a code was.</p>
 
 def _usage(report: dict[str, Any]) -> str:
     call = f'indexcache.patch(model, "{report["pattern"]}", top_k={report["top_k"]})'
-    ways = {"Python": call} | ({"vLLM": report["vllm"], "SGLang": report["sglang"]} if report["engines_share"] else {})
+    ways = {"Python": call} | {name: report[name.lower()] for name in report["engines"]}
     return "<h2>Use it</h2>" + "".join(f"<p>{name}</p><pre>{escape(text)}</pre>" for name, text in ways.items())
 
 
