@@ -4,7 +4,7 @@ from indexcache.pattern import Pattern
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEMO_TOP_K = 256
-# Found by: indexcache search HuggingFaceTB/SmolLM2-135M --top-k 256 --samples 2
+# From a search with this k, on two samples with hidden codes. docs/dense.md has its quality.
 DEMO_PATTERN = Pattern("FSFSSSSFSSSSSSFSSFSSFSSFSSSSFS")
 
 

@@ -18,8 +18,8 @@ from indexcache.pattern import Pattern
 from indexcache.protocols import LanguageModel
 from indexcache.sample import DEMO_MODEL, DEMO_TOP_K, sample_text
 
-# Found by: indexcache convert HuggingFaceTB/SmolLM2-135M smol-dsa --top-k 128 && indexcache search smol-dsa --codes 0
-_SEARCHED = Pattern("FFSSSSSFSFSSFSSSSFSSFFSSSSSSSS")
+# What the search in docs/search.md finds, with k=128.
+_SEARCHED = Pattern("FSFSSFSSSSSSSSFSSFSSFFSSFSSSSS")
 _TEXT_START = 40_000  # characters: past the search's first sample, and well before its second
 
 
