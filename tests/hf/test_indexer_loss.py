@@ -256,7 +256,7 @@ def test_what_cannot_be_trained_is_refused():
             patch(model, **options)
 
 
-@BOTH_PHASES
+@pytest.mark.parametrize("warmup", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["sparse", "dense"])
 def test_memory_is_linear_in_the_length(warmup):
     """One [T,T] matrix of floats or indices would take 256 MiB."""
     sizes = {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2, "index_n_heads": 2}

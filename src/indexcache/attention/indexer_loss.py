@@ -21,7 +21,7 @@ from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import IndexerQuery, Indexing
 from indexcache.attention.positions import Positions
 from indexcache.attention.student import Objective, Student
-from indexcache.attention.warmup import DenseAttention
+from indexcache.attention.warmup import DenseAttention, Weights
 
 
 @dataclass
@@ -88,18 +88,16 @@ class IndexerLoss(Hook):
     def attend(self, call: AttentionCall) -> Tensor:
         layer, source = call.plan.layer, call.plan.source
         student = self._students[source] if source in self._students and layer in self._teachers[source] else None
+
+        def teach(part: AttentionCall, weights: Weights) -> None:
+            if student is not None:
+                student.learn(part, weights(student.lists))
+
         if source in self._dense_attention:
-            dense, outs = self._dense_attention[source], []
-            for part in dense.parts(call):
-                out, weights = dense.attend(part)
-                outs.append(out)
-                if student is not None:
-                    student.learn(part, weights(student.lists))
-            out = torch.cat(outs, 1)
+            out = self._dense_attention[source].attend(call, teach)
         else:
             out = self._inner.attend(call)
-            if student is not None:
-                student.learn(call, call.weights(student.lists))
+            teach(call, call.weights)
         if student is not None and student.is_last(call):
             assert source is not None
             del self._students[source]

@@ -105,7 +105,7 @@ class Indexing:
 
     def keys_before(self, stop: int) -> int:
         """How many first keys hold all that the queries before `stop` see."""
-        return min(self.keys.shape[1], -(-(self.positions.max_past + stop) // self.tokens_per_key))
+        return min(self.keys.shape[1], -(-self.positions.bound_before(stop) // self.tokens_per_key))
 
     def scores(self, query: IndexerQuery, keys: Tensor, span: slice, columns: Tensor | None) -> Tensor:
         """[B,T,lists,n], with a gradient: for the `columns` from `keys_of`, or for all `keys` by their positions."""

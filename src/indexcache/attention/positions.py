@@ -61,6 +61,15 @@ class Positions:
         """[B,T]: how many tokens each query sees."""
         return self.once("seen", lambda: self.ends - self.starts)
 
+    def bound_before(self, stop: int) -> int:
+        """At least the positions that the queries before `stop` see, and at most a quarter more.
+
+        Temporaries that grew with every run of queries could never reuse each other's memory.
+        """
+        count = self.max_past + stop
+        grain = 1 << max(0, count.bit_length() - 3)
+        return -(-count // grain) * grain
+
     def to_slots(self, positions: Tensor) -> Tensor:
         """The slots of int32 `positions` [B,T,...], written over them. -1 stays -1."""
         if self._known_arrangement is not None and self._known_arrangement.is_unpadded:

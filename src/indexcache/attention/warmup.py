@@ -1,7 +1,7 @@
 """The dense warm-up, in which a layer attends to every row that it sees, so that its indexer learns about them all."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from torch.nn import functional
 from indexcache.attention.call import AttentionCall
 from indexcache.attention.indexing import between
 from indexcache.attention.positions import Positions
-from indexcache.attention.recompute import recomputed
 from indexcache.backends import widened
 from indexcache.backends.tiles import spans
 
-MAX_ELEMENTS = 1 << 24  # logits at a time, for all heads, unless a few queries need more
+MAX_ELEMENTS = 1 << 23  # logits at a time, for all heads, unless a few queries need more
+_STUDENT_HEADS = 24  # the temporaries of the loss take as much as so many more heads
 MAX_QUERIES = 128  # a run is worked out as wide as its last query sees, so a short one wastes less
 _MIN_QUERIES = 16
 
@@ -25,33 +25,44 @@ class DenseAttention(NamedTuple):
     positions: Positions
     tokens_per_key: int  # of the indexer
 
-    def parts(self, call: AttentionCall) -> Iterator[AttentionCall]:
+    def attend(self, call: AttentionCall, teach: Callable[[AttentionCall, Weights], None]) -> Tensor:
+        """`teach` gets each run of queries. After a window's, its weight s is that of position s.
+
+        A run leaves nothing behind, not even a node of the graph. Small survivors would break up the freed memory.
+        """
+        kv = call.kv
+        assert isinstance(kv.keys, Tensor)
+        inputs = call.q, kv.keys, kv.values, kv.sink
+        has_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        is_plain = kv.values is None and kv.sink is None and not kv.window and call.plan.options.backend is None
+        attend_part = self._attend_by_products if is_plain and not has_gradient else self._attend_by_lists
+
+        out = call.q.new_empty((*call.q.shape[:3], kv.v_dim or (kv.keys if kv.values is None else kv.values).shape[-1]))
+        with torch.no_grad():
+            for local, part in self.parts(call):
+                out[:, local], weights = attend_part(part)
+                teach(part, weights)
+        return _Recomputed.apply(self, call, out, *inputs) if has_gradient else out
+
+    def parts(self, call: AttentionCall) -> Iterator[tuple[slice, AttentionCall]]:
         """The call as shorter runs of queries. Of their indices, only a window's are left."""
         batch, length, heads, _ = call.q.shape
-        step = min(MAX_QUERIES, max(_MIN_QUERIES, MAX_ELEMENTS // (batch * heads * self._width(call))))
+        per_query = batch * (heads + _STUDENT_HEADS) * self._width(call)
+        step = min(MAX_QUERIES, max(_MIN_QUERIES, MAX_ELEMENTS // per_query))
         window = call.indices[..., : call.kv.window]
         for local, q in zip(spans(length, step), call.q.split(step, 1), strict=True):
             span = slice(call.span.start + local.start, call.span.start + local.stop)
-            yield call._replace(span=span, q=q, indices=window[:, local])
+            yield local, call._replace(span=span, q=q, indices=window[:, local])
 
-    def attend(self, part: AttentionCall) -> tuple[Tensor, Weights]:
-        """The output, and the means to get the weights. After a window's, weight s is that of position s."""
-        kv = part.kv
-        tensors = part.q, kv.keys, kv.values, kv.sink
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
-            # All the lists of rows together are quadratic in the length, so the backward pass makes them again.
-            out = recomputed(lambda part: self._with_every_row(part).run()[0], part)
-            return out, lambda lists: self._with_every_row(part).weights(lists)
-        if kv.values is None and kv.sink is None and not kv.window and part.plan.options.backend is None:
-            return self._attend_by_products(part)
-        listed = self._with_every_row(part)
+    def _attend_by_lists(self, part: AttentionCall) -> tuple[Tensor, Weights]:
+        listed = self.with_every_row(part)
         return listed.run()[0], listed.weights
 
     def _width(self, part: AttentionCall) -> int:
         """The positions that the queries may see, in whole keys of the indexer."""
-        return -(-(self.positions.max_past + part.span.stop) // self.tokens_per_key) * self.tokens_per_key
+        return -(-self.positions.bound_before(part.span.stop) // self.tokens_per_key) * self.tokens_per_key
 
-    def _with_every_row(self, part: AttentionCall) -> AttentionCall:
+    def with_every_row(self, part: AttentionCall) -> AttentionCall:
         kv, positions, size = part.kv, self.positions, self.tokens_per_key
         starts, ends = positions.starts[:, part.span], positions.ends[:, part.span]
         if not kv.window:
@@ -84,4 +95,33 @@ class DenseAttention(NamedTuple):
         def weights(lists: int) -> Tensor:
             return functional.pad(attention.sum(2, keepdim=True).float(), (0, width - rows.shape[1]))
 
-        return out.to(part.q.dtype), weights
+        return out, weights
+
+
+class _Recomputed(torch.autograd.Function):
+    """Gives `out` a backward pass that lists the rows again, since all the lists together are quadratic."""
+
+    @staticmethod
+    def forward(ctx: Any, dense: DenseAttention, call: AttentionCall, out: Tensor, *inputs: Tensor | None) -> Tensor:
+        nothing = out.new_empty(0)  # tensors are saved only where gradient checkpointing can discard them
+        ctx.dense = dense
+        ctx.call = call._replace(q=nothing, indices=nothing, kv=call.kv._replace(keys=nothing, values=None, sink=None))
+        ctx.save_for_backward(call.indices, *inputs)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        indices, q, *rows = ctx.saved_tensors
+        keys, values, sink = leaves = [None if x is None else x.detach().requires_grad_() for x in rows]
+        call = ctx.call._replace(q=q, indices=indices, kv=ctx.call.kv._replace(keys=keys, values=values, sink=sink))
+        grad_q, sums = (
+            torch.empty_like(q),
+            {x: torch.zeros_like(x, dtype=torch.float32) for x in leaves if x is not None},
+        )
+        for local, part in ctx.dense.parts(call):
+            part = ctx.dense.with_every_row(part._replace(q=part.q.detach().requires_grad_()))
+            with torch.enable_grad():
+                grad_q[:, local], *terms = torch.autograd.grad(part.run()[0], [part.q, *sums], grad[:, local])
+            for total, term in zip(sums.values(), terms, strict=True):
+                total += term
+        return None, None, None, grad_q, *(None if x is None else sums[x] for x in leaves)
