@@ -80,7 +80,7 @@ def write_checkpoint(folder: Path, quick: bool) -> None:
     keys["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [_BLOCK, _BLOCK]}
     (folder / "config.json").write_text(json.dumps(keys | (_QUICK if quick else {})))
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (name, blank) in enumerate(empty_model(load_config(str(folder)), torch.bfloat16).state_dict().items()):
         tensors, file = _stored(name, blank.shape), f"model-{number:05d}.safetensors"
         write_shard(folder / file, tensors)
