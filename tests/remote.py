@@ -6,7 +6,7 @@ import subprocess
 
 import torch
 
-from indexcache.backends import native
+from indexcache.backends import cpu_layer, native
 
 
 class Remote:
@@ -22,6 +22,13 @@ class Remote:
         def note(*tensors):
             described.extend((tensor, describe(tensor)) for tensor in tensors if tensor is not None)
             return describe(*tensors)
+
+        def note_matrix(weight):
+            described.extend((x, struct.pack("=Q", x.data_ptr())) for x in (weight.codes, weight.scales))
+            return describe_matrix(weight)
+
+        describe_matrix = cpu_layer._describe_matrix
+        monkeypatch.setattr(cpu_layer, "_describe_matrix", note_matrix)
 
         def call(name, packed):
             self._call(name, number, packed, described)
@@ -53,7 +60,7 @@ class Remote:
 
 def _extent(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _integers(*values):

@@ -9,7 +9,7 @@ IC_INLINE I magnitude_bits(F value) { return (I)value & 0x7fffffff; }
 IC_INLINE Halves narrow_f16(F value) {
   const I bits = magnitude_bits(value);
   const I subnormal = (I)((F)bits + .5f) - 0x3f000000;
-  const I normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const I normal = (I)(((U)bits - ((127 - 15) << 23) + 0xfff + ((U)bits >> 13 & 1)) >> 13);
   const I special = bits > 0x7f800000 ? splat(0x7e00) : splat(0x7c00);
   const I code = bits >= (I)splat(0x1p16f) ? special : bits < (I)splat(0x1p-14f) ? subnormal : normal;
   return __builtin_convertvector((U)code | ((U)value >> 16 & 0x8000), Halves);

@@ -92,6 +92,7 @@ def test_the_k_that_was_measured_is_the_one_that_is_exported(cli, converted):
     assert json.loads(Path("out/config.json").read_text())["index_topk"] == 6
 
 
+@pytest.mark.slow
 def test_two_ranks_find_what_one_finds_and_distil_together(cli, converted, monkeypatch):
     def on_two_ranks(*arguments):
         with socket.create_server(("127.0.0.1", 0)) as server:

@@ -186,6 +186,7 @@ def test_indices_follow_the_layers_to_another_device():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "layers"), [("glm_moe_dsa", 2), ("deepseek_v4", 4), ("minimax_m3_vl", 3)])
 def test_a_compiled_model(family, layers, model, oracle):
     """Tracing takes seconds for each layer, so the models end at their first Shared one."""

@@ -17,8 +17,8 @@ from indexcache import patch
 IDS = tiny.make_tokens()
 
 
-def prepared(model, warmup=False):
-    patch(model, "FSFS", indexer_loss=0.5, indexer_warmup=warmup)
+def prepared(model, warmup=False, backend=None):
+    patch(model, "FSFS", backend, indexer_loss=0.5, indexer_warmup=warmup)
     for indexer in tiny.indexers(model)[1::2]:
         indexer.requires_grad_(False)
     return model.train()
@@ -49,7 +49,8 @@ def data_parallel(rank, folder):
 def fully_sharded(rank, folder):
     mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     for only_indexers, checkpointing in ((False, False), (False, True), (True, False)):
-        model, whole = (prepared(tiny.make_model("glm_moe_dsa"), warmup=only_indexers) for _ in range(2))
+        # FSDP gives frozen layers' inputs a gradient. Naming the back end keeps that from changing the bf16 kernels.
+        model, whole = (prepared(tiny.make_model("glm_moe_dsa"), only_indexers, backend="cpu") for _ in range(2))
         for name, weight in (*model.named_parameters(), *whole.named_parameters()):
             weight.requires_grad &= ".indexer." in name or not only_indexers
 

@@ -54,7 +54,8 @@ void serve_one_call(void* library) {
     op(call.data(), set, threads, &host, scratch, needed);
     std::free(scratch);
   }
-  for (const std::vector<char>& tensor : tensors) std::fwrite(tensor.data(), 1, tensor.size(), stdout);
+  for (const std::vector<char>& tensor : tensors)
+    if (!tensor.empty()) std::fwrite(tensor.data(), 1, tensor.size(), stdout);
 }
 
 }  // namespace
