@@ -1,5 +1,6 @@
 """Cases large enough for a GPU to schedule prefill, decode and long rows differently."""
 
+import functools
 import math
 
 import torch
@@ -55,7 +56,8 @@ def the_largest_logit_comes_from_any_tile(run: Target) -> None:
     indices = torch.stack([torch.arange(700), torch.arange(700).roll(300), torch.full((700,), -1)])
     out, lse, max_logits = run(with_max_logits, q, kv + 1, indices, scale=0.5, v_dim=1, sink=torch.full((2,), 900.0))
     expect(max_logits, [[700, -0.5], [700, -0.5], [-math.inf] * 2])
-    plain = run(sparse_attention, q, kv + 1, indices, scale=0.5, sink=torch.full((2,), 900.0))
+    # Both must come from one back end, so the op is wrapped: `indexcache.testing` then puts no stand-in in its place.
+    plain = run(functools.partial(sparse_attention), q, kv + 1, indices, scale=0.5, sink=torch.full((2,), 900.0))
     expect_same(out, plain[0])
     expect_same(lse, plain[1])
 
