@@ -18,6 +18,7 @@ from indexcache.bench.memory import peak_memory
 
 IDS = tiny.make_tokens()
 LEARNING = [family for family in tiny.FAMILIES if family != "kolibri1_1"]
+pytestmark = pytest.mark.filterwarnings("error:the indexers learn nothing", "error:indexer_loss is added")
 BOTH_PHASES = pytest.mark.parametrize("warmup", [False, True], ids=["sparse", "dense"])
 
 
@@ -112,6 +113,21 @@ def test_checkpointing_with_two_forwards_in_flight(warmup, reentrant):
     expected = both()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(both(), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("indexer_loss", [0, 0.5])
+def test_checkpointing_draws_the_same_dropout_masks(indexer_loss, reentrant, monkeypatch):
+    monkeypatch.setattr("indexcache.attention.chunks.CHUNK_ELEMENTS", 16 * 1024)  # one run in training, or several
+    targets = ["q_b_proj", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"]
+    config = peft.LoraConfig(r=2, target_modules=targets, lora_dropout=0.3, init_lora_weights=False)
+    model, _ = patched(indexer_loss=indexer_loss, num_attention_heads=16, num_key_value_heads=16)
+    model = peft.get_peft_model(model, config)
+    torch.manual_seed(1)
+    expected = step(model.train(), use_cache=False)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.manual_seed(1)
+    assert_same(step(model, use_cache=False), expected)
 
 
 @pytest.mark.parametrize("family", ["hy_v4", "deepseek_v4", "qwen4_moe"])
@@ -219,8 +235,11 @@ def test_other_ways_of_calling():
         assert model(IDS, labels=IDS).loss == loss
     with torch.autocast("cpu"):
         assert all(x.isfinite().all() and x.any() for x in of_indexers(step(model)).values())
-    with pytest.warns(UserWarning, match="output.loss"):
-        model(IDS).logits.sum().backward()
+    for labels in (None, IDS):
+        with pytest.warns(UserWarning, match="output.loss"):
+            model(IDS, labels=labels).logits.sum().backward()
+    with pytest.warns(UserWarning, match="decoder alone"):
+        model.model(IDS)
     assert model.generate(IDS, max_new_tokens=2).shape == (2, 42)
     distill(copy.deepcopy(model), [IDS], steps=1)
     assert_same(model.eval()(IDS, labels=IDS).loss, loss - 0.5 * kl)
@@ -257,7 +276,7 @@ def test_what_cannot_be_trained_is_refused():
 
 
 @pytest.mark.parametrize("warmup", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["sparse", "dense"])
-def test_memory_is_linear_in_the_length(warmup):
+def test_no_matrix_of_floats_for_all_pairs_of_tokens_is_made(warmup):
     """One [T,T] matrix of floats or indices would take 256 MiB."""
     sizes = {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2, "index_n_heads": 2}
     model = tiny.make_model("glm_moe_dsa", **sizes).train()

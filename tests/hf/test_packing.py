@@ -56,6 +56,28 @@ def test_several_rows_with_padding(family, name):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("name", ["position_ids", "seq_idx", "cu_seq_lens_q"])
+def test_padding_on_either_side_of_an_edge(name):
+    model, ids, mask = patched("glm_moe_dsa"), tiny.make_tokens(1), torch.ones(1, 40, dtype=torch.long)
+    mask[0, 18:23] = 0
+    given = marks([18, 5, 17] if name == "position_ids" else [20, 20])[name]
+    logits, is_valid = model(ids, attention_mask=mask, **{name: given}).logits, mask.bool()
+    tiny.assert_close(logits[is_valid], alone(model, ids[is_valid], [18, 17]))
+
+
+@torch.no_grad()
+def test_positions_on_three_axes():
+    ids, positions = tiny.make_tokens(1), marks(LENGTHS)["position_ids"].expand(3, 1, -1)
+    model = patched("hy_v4_vl")
+    tiny.assert_close(model(ids, position_ids=positions).logits[0], alone(model, ids[0], LENGTHS))
+    with pytest.raises(ValueError, match="cannot keep packed sequences apart"):
+        patched("qwen4_moe")(ids, position_ids=positions)
+    with_an_image = torch.arange(40).repeat(3, 1, 1)
+    with_an_image[:, 0, :4] = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1]])
+    assert patched("qwen4_moe")(ids, position_ids=with_an_image).logits.isfinite().all()
+
+
+@torch.no_grad()
 def test_marks_of_one_sample_are_no_packing():
     model, inputs = patched("deepseek_v4"), tiny.left_padded(tiny.make_tokens())
     mask, row = inputs["attention_mask"], inputs["input_ids"][:1]

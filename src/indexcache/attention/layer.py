@@ -35,6 +35,7 @@ def attend(
     indices: Callable[[slice], Tensor],
     project: Callable[[Tensor, Tokens], Tensor],
     query_width: int,
+    training: bool,
     absorbed: Absorbed | None = None,
 ) -> Tensor:
     """The layer's output [B,T,...], made a run of tokens at a time.
@@ -42,6 +43,7 @@ def attend(
     `query` gives a run's query, `indices` its rows of `kv`, and `project` its output from that of the heads
     [B,T,H,V]. `query_width` is the numbers in all the heads of one token, and sets the length of a run. With
     `absorbed`, the rows are latent and the query is taken before RoPE; otherwise it is ready to attend.
+    `training` is the module's mode.
     """
 
     def attend_heads(span: slice, chunk: Tokens, kv: KeyValues, rows: Tensor, absorbed: Absorbed | None) -> Tensor:
@@ -52,12 +54,14 @@ def attend(
             out = absorbed.values(out.to(heads.dtype))
         return out if gate is None else (out * gate).to(out.dtype)
 
-    is_training = torch.is_grad_enabled() and isinstance(kv.keys, Tensor) and kv.keys.requires_grad
-    recomputes = is_training and tokens.hidden.shape[:2].numel() * query_width > MAX_KEPT_ELEMENTS
+    has_graph = torch.is_grad_enabled() and isinstance(kv.keys, Tensor) and kv.keys.requires_grad
+    recomputes = has_graph and tokens.hidden.shape[:2].numel() * query_width > MAX_KEPT_ELEMENTS
 
     def attend_chunk(span: slice) -> Tensor:
         chunk = tokens[span]
         arguments = span, chunk, kv, indices(span), absorbed
         return project(recomputed(attend_heads, *arguments) if recomputes else attend_heads(*arguments), chunk)
 
-    return by_chunks(tokens.hidden, query_width // _TRAINING_RUNS if is_training else query_width, attend_chunk)
+    # Reentrant checkpointing's first pass has no graph, yet needs the same runs, for dropout to draw the same masks.
+    width = query_width // _TRAINING_RUNS if training or has_graph else query_width
+    return by_chunks(tokens.hidden, width, attend_chunk)

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+# Where a dense model's config states how many tokens are always kept.
+SINK_KEY = "index_num_sink_tokens"
+LOCAL_KEY = "index_num_local_tokens"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +31,11 @@ class LayerPlan:
     @property
     def is_full(self) -> bool:
         return self.source == self.layer
+
+
+def kept_by_default(top_k: int) -> tuple[int, int]:
+    """A dense model's `sink_tokens` and `local_tokens`."""
+    return min(4, top_k // 8), min(64, top_k // 4)
 
 
 def sources(layers: Sequence[int], letters: str) -> dict[int, int]:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY
 from indexcache.backends.tiles import spans
 from indexcache.checkpoint.modules import is_streamed
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
 from indexcache.hf.modules import in_dtype_of
-from indexcache.hf.options import LOCAL_KEY, SINK_KEY, checked_options, with_top_k
+from indexcache.hf.options import checked_options, with_top_k
 from indexcache.hf.patch import config_pattern
 from indexcache.pattern import Pattern
 from indexcache.protocols import Decoder

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.attention.hooks import Hook
-from indexcache.attention.plan import LayerPlan, Options
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options
 from indexcache.attention.sharing import ForwardPass
 from indexcache.hf.layers.base import PASS, refuse_output_attentions
 from indexcache.hf.layout import Layout, find_layout
 from indexcache.hf.masks import MaskInputs
 from indexcache.hf.modules import replace_modules
-from indexcache.hf.options import LOCAL_KEY, SINK_KEY
 from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.hf.packing import Packing, find_packing
 from indexcache.hf.training import STEP, LossLog, TrainingStep, language_model
@@ -193,6 +193,8 @@ class Installation:
 
         factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
         hook = None if factory is None else factory(kwargs)
+        if self._adds_loss and step is None and hook is None and decoder.training and torch.is_grad_enabled():
+            warnings.warn("indexer_loss is added by the whole model, so the decoder alone leaves it out", stacklevel=1)
         current = ForwardPass(hook if step is None else step.hook(hook), keep_all=torch.is_grad_enabled())
         if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
             _find_positions(current, kwargs["attention_mask"])

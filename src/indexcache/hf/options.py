@@ -4,15 +4,9 @@ import dataclasses
 import math
 
 from indexcache import families
-from indexcache.attention.plan import Options
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, Options, kept_by_default
 from indexcache.hf.layout import Layout
 from indexcache.ops import arguments
-
-# Where the config of a dense model that was saved while patched states them.
-SINK_KEY = "index_num_sink_tokens"
-LOCAL_KEY = "index_num_local_tokens"
-
-_SINK_TOKENS, _LOCAL_TOKENS = 4, 64
 
 
 def checked_options(
@@ -40,9 +34,9 @@ def checked_options(
         if sink_tokens is not None or local_tokens is not None:
             raise ValueError("sink_tokens and local_tokens are for dense models; this one has an indexer")
         return Options(backend, int8, top_k)
-    sink = min(_SINK_TOKENS, top_k // 8) if sink_tokens is None else sink_tokens
-    local = min(_LOCAL_TOKENS, top_k // 4) if local_tokens is None else local_tokens
-    sink, local = arguments.integer("sink_tokens", sink, least=0), arguments.integer("local_tokens", local, least=0)
+    sink, local = kept_by_default(top_k)
+    sink = sink if sink_tokens is None else arguments.integer("sink_tokens", sink_tokens, least=0)
+    local = local if local_tokens is None else arguments.integer("local_tokens", local_tokens, least=0)
     if sink + local >= top_k:
         raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
     return Options(backend, int8, top_k, sink, local)

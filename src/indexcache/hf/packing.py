@@ -34,11 +34,9 @@ def find_packing(tokens: Tensor, kwargs: Mapping[str, Any]) -> Packing | None:
     batch, length = tokens.shape[:2]
     if length == 1:
         return None
-    if (edges := kwargs.get("cu_seq_lens_q")) is not None:
-        return _from_edges(edges.to(tokens.device), batch, length)
-
-    seq_idx, position_ids = kwargs.get("seq_idx"), _text_positions(kwargs.get("position_ids"))
-    marks = position_ids if seq_idx is None else seq_idx
+    edges, position_ids = kwargs.get("cu_seq_lens_q"), _text_positions(kwargs.get("position_ids"))
+    seq_idx = kwargs.get("seq_idx") if edges is None else _from_edges(edges.to(tokens.device), batch, length)
+    marks = position_ids if seq_idx is None and edges is None else seq_idx
     if marks is None or marks.shape[-1] != length:
         return None
     marks, padding = marks.to(tokens.device).expand(batch, -1), kwargs.get("attention_mask")
@@ -49,26 +47,34 @@ def find_packing(tokens: Tensor, kwargs: Mapping[str, Any]) -> Packing | None:
     previous = functional.pad(places.cummax(1).values[:, :-1], (1, 0), value=-1)
     earlier_marks = marks.gather(1, previous.clamp_min(0))
     is_first = valid & (previous >= 0) & (marks <= earlier_marks if seq_idx is None else marks != earlier_marks)
+    sequences = is_first.cumsum(1)
+    if edges is not None:
+        return Packing(sequences, len(edges) - 2)
     if torch.compiler.is_compiling():  # the number of samples sets a shape
         torch._assert_async(~is_first.any(), "a compiled model needs cu_seq_lens_q to keep packed sequences apart")
         return None
-    sequences = is_first.cumsum(1)
     most = int(sequences.max())
     return Packing(sequences, most) if most else None
 
 
-def _from_edges(edges: Tensor, batch: int, length: int) -> Packing | None:
+def _from_edges(edges: Tensor, batch: int, length: int) -> Tensor | None:
+    """The `seq_idx` that says the same, or None if each row is one sample."""
     if batch == 1 and edges.dim() == 1 and (torch.compiler.is_compiling() or int(edges[-1]) == length):
         places = torch.arange(length, device=edges.device)
-        sequences = torch.searchsorted(edges[1:].to(places), places, right=True)
-        return Packing((sequences - sequences[0])[None], len(edges) - 2) if len(edges) > 2 else None
+        return torch.searchsorted(edges[1:].to(places), places, right=True)[None] if len(edges) > 2 else None
     if edges.tolist() == list(range(0, batch * length + 1, length)):
         return None
     raise ValueError(f"cu_seq_lens_q must divide one row of packed sequences, and end at its length of {length}")
 
 
 def _text_positions(position_ids: Tensor | None) -> Tensor | None:
-    """A multimodal model's three axes repeat within an image. A fourth, which comes first, counts the tokens."""
+    """Positions that fail to rise only at a new sample.
+
+    A multimodal model's three axes repeat within an image, but are all 0 only at a sample's start. A fourth, which
+    comes first, counts the tokens.
+    """
     if position_ids is None or position_ids.dim() < 3:
         return position_ids
-    return position_ids[0] if len(position_ids) in (1, 4) else None
+    if len(position_ids) in (1, 4):
+        return position_ids[0]
+    return torch.arange(1, position_ids.shape[-1] + 1, device=position_ids.device) * position_ids.any(0)

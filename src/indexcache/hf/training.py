@@ -65,11 +65,10 @@ class TrainingStep:
         items = torch.as_tensor(hook.tokens.clamp_min(1) if items is None else items).to(summed_kl.device).reshape(())
         loss = summed_kl * (self._options.indexer_loss / items)
         log.add("indexer_loss", summed_kl, hook.tokens)
-        if output.loss is None:
-            _warn_if_ignored(loss, output.logits)
-        else:
+        if output.loss is not None:
             log.add("lm_loss", output.loss.to(items.device) * items, hook.tokens)
             loss = output.loss + loss.to(output.loss.device)
+        _warn_if_ignored(loss, output.logits)
         output = type(output)(**{**output, "loss": loss})
         return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
@@ -160,9 +159,9 @@ def _is_sharded(decoder: Any) -> bool:
     return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, modules))
 
 
-def _warn_if_ignored(loss: Tensor, logits: Tensor) -> None:
+def _warn_if_ignored(loss: Tensor, logits: Tensor | None) -> None:
     """A trainer that makes its own loss from the logits would otherwise leave the indexers untrained, silently."""
-    if not (loss.requires_grad and logits.requires_grad):
+    if logits is None or not (loss.requires_grad and logits.requires_grad):
         return
     reached: list[bool] = []
 

@@ -122,6 +122,7 @@ class Attention(nn.Module):
             indices=lambda span: indices[None, span],
             project=lambda attended, chunk: attended.flatten(2),
             query_width=self.heads * self.row_width,
+            training=False,
             absorbed=self.kv_b_proj.absorbed,
         )
         return self._output(functional.pad(heads[0], (0, 0, 0, len(hidden_states) - length)))

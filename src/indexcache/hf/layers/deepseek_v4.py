@@ -104,6 +104,7 @@ class DeepseekV4Adapter(Adapter):
             indices=indices,
             project=project,
             query_width=attention.num_heads * attention.head_dim,
+            training=attention.training,
         )
         return output, None
 

@@ -84,6 +84,7 @@ class GroupedAdapter(Adapter):
             indices=lambda span: tokens_in(indices, span),
             project=lambda heads, chunk: attention.o_proj(heads.flatten(2)),
             query_width=attention.num_key_value_groups * keys.shape[2] * keys.shape[3],
+            training=attention.training,
         )
 
 

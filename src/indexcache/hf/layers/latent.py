@@ -98,6 +98,7 @@ class LatentAdapter(Adapter):
             indices=lambda span: tokens_in(indices, span),
             project=lambda values, chunk: attention.o_proj(values.flatten(2)),
             query_width=heads * rows.shape[-1],
+            training=attention.training,
             absorbed=absorbed,
         )
         return (output, None, slots) if self.family.returns_indices else (output, None)
