@@ -77,6 +77,16 @@ def test_an_untested_release_is_named_only_for_a_model_that_would_be_served(regi
     assert caplog.text.count("not 0.33.0") == 2
 
 
+@pytest.mark.parametrize(
+    ("model_type", "keys", "is_in_vain"),
+    [("phi3", {}, True), ("deepseek_v4", {}, False), ("another_dsa", {"index_head_dim": 128}, False)],
+)
+def test_a_k_for_a_model_that_cannot_select(model_type, keys, is_in_vain):
+    config = _config("Other", model_type, index_topk=8, **keys)
+    config.model_config.hf_overrides = {"index_topk": 8}
+    assert settings.is_asked_in_vain(config) == is_in_vain
+
+
 @pytest.mark.parametrize("top_k", [1, 8, 256, 2048])
 def test_a_dense_model_keeps_the_tokens_that_patch_keeps(top_k):
     ours, patched = settings.dense_options({"index_topk": top_k}), checked_options(_dense_layout(), top_k=top_k)

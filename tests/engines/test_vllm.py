@@ -22,6 +22,10 @@ LACKING = {
     "layers.3.mlp.experts.2.up_proj": "the checkpoint lacks model.layers.3.mlp.experts.2.up_proj.weight",
     "lm_head": "the checkpoint lacks lm_head.weight",
 }
+LACKING_FOR_VLLMS_LAYERS = {
+    "layers.0.mlp.up_proj": "the checkpoint lacks model.layers.0.mlp.up_proj.weight",
+    "layers.3.mlp.experts.5.": "the checkpoint lacks model.layers.3.mlp.experts.5.gate_proj.weight",
+}
 BAD_OVERRIDES = {
     "position 0": {"index_topk_pattern": "SFFF"},
     "position 2 is missing": {"index_topk_pattern": "FS"},
@@ -52,11 +56,14 @@ def ran(tmp_path_factory):
         "vllm layers": job(twins["fp8"], environment=VLLM_LAYERS, updates=[reload_other]),
         "dynamic": job(stored["dynamic"], environment=VLLM_LAYERS, updates=[("load_weights", stored["dynamic"])]),
         "mtp": job(shared_drafts, hf_overrides={"index_topk_pattern": "FSFS"}, speculative_config=mtp),
+        "mtp, unshared": job(stored["fp8"], hf_overrides={"index_topk_pattern": "FSFS"}, speculative_config=mtp),
         "bfloat16": job(stored["fp8"], dtype="bfloat16", hf_overrides={"index_topk": 99}),
         "float16": job(stored["fp8"], dtype="float16", hf_overrides={"index_topk": 99}),
     }
     todo |= {cause: job(stored["w8a8"], hf_overrides=overrides) for cause, overrides in BAD_OVERRIDES.items()}
     todo |= {name: job(served.rewritten(stored["w8a8"], folder / name, without=name)) for name in LACKING}
+    for name in LACKING_FOR_VLLMS_LAYERS:
+        todo[name] = job(served.rewritten(twins["fp8"], folder / name, without=name), environment=VLLM_LAYERS)
     return SimpleNamespace(results=jobs.run(folder, todo), stored=stored, twins=twins)
 
 
@@ -95,6 +102,13 @@ def test_multi_token_prediction_changes_no_token(ran):
     assert ran.results["mtp"]["drafts"] > 0
 
 
+def test_later_drafts_select_only_if_the_config_does_not_share(ran):
+    """In the model itself, every other layer selects."""
+    shared, unshared = (ran.results[name]["calls"] for name in ("mtp", "mtp, unshared"))
+    assert shared["select"] / shared["sparse_attention"] < unshared["select"] / unshared["sparse_attention"]
+    assert 2 * unshared["select"] > unshared["sparse_attention"]
+
+
 def test_an_update_serves_as_a_fresh_start_would(ran):
     first, other = served.stock(ran.twins["fp8"]), served.stock(ran.twins["other"])
     assert_follows(after_update(ran.results["updated"], 0), other, unlike=first)
@@ -114,7 +128,9 @@ def test_vllms_own_int8_kernels_serve_beside_our_absorbed_matrix(ran):
     assert 1e-3 < jobs.errors(ran.results["dynamic"], served.stock(ran.twins["dynamic"])).mean() < 0.06
 
 
-@pytest.mark.parametrize(("name", "cause"), [*LACKING.items(), *((cause, cause) for cause in BAD_OVERRIDES)])
+@pytest.mark.parametrize(
+    ("name", "cause"), (LACKING | LACKING_FOR_VLLMS_LAYERS | {x: x for x in BAD_OVERRIDES}).items()
+)
 def test_a_fault_is_refused_at_start_up(name, cause, ran):
     result = ran.results[name]
     assert "logprobs" not in result

@@ -12,6 +12,7 @@ import published
 from indexcache import write_cache
 from indexcache.checkpoint.schemes import scheme_of
 from indexcache.checkpoint.weights import values_of
+from indexcache.engines.vllm.inventory import Inventory
 from indexcache.engines.vllm.key_means import KeyMeans
 from indexcache.engines.vllm.step import Step
 from indexcache.engines.vllm.stored import Context, Linear, Split
@@ -61,6 +62,37 @@ def test_codes_are_refused_without_their_scales_or_in_another_shape(scheme, scal
     del stored[f"{name}.{scales}"]
     with pytest.raises(ValueError, match=r"wk.weight.* no scales"):
         _loaded(context, stored, name, (16, 64), Split())
+
+
+def test_an_update_takes_effect_or_is_refused_with_nothing_changed(tmp_path):
+    context, stored, twin = _checkpoint(tmp_path, "fp8")
+    name = f"{LAYER}.indexer.wk"
+    layer = _loaded(context, stored, name, (16, 64), Split())
+    misfits = {"bias": torch.ones(16), "wieght": torch.ones(16, 64), "weight": stored[f"{name}.weight"].T}
+    for role, tensor in misfits.items():
+        with pytest.raises(ValueError, match=f"wk.{role}"):
+            layer.receive(role, tensor)
+    torch.testing.assert_close(values_of(layer.weight, torch.float32), twin[f"{name}.weight"])
+    layer.receive("weight_scale", 2 * stored[f"{name}.weight_scale_inv"])
+    layer.prepare()
+    torch.testing.assert_close(values_of(layer.weight, torch.float32), 2 * twin[f"{name}.weight"])
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "w4a16"])
+def test_the_inventory_misses_what_a_fused_tensor_would_hide(scheme, tmp_path):
+    stored = published.read(published.write(tmp_path, "v3.2", scheme, n_routed_experts=4)[0])
+
+    def missing(without):
+        inventory = Inventory(experts=4)
+        for name, tensor in stored.items():
+            if without not in name:
+                inventory.note(*name.rsplit(".", 1), tensor)
+        return next(inventory.missing(), None)
+
+    assert missing("nothing") is None
+    assert missing("3.mlp.experts.2.up_proj") == "model.layers.3.mlp.experts.2.up_proj.weight"
+    assert missing("3.mlp.experts.3.") == "model.layers.3.mlp.experts.3.gate_proj.weight"
+    assert missing("1.self_attn.o_proj.weight_scale") == "the scales of model.layers.1.self_attn.o_proj.weight"
 
 
 @pytest.mark.parametrize("seed", range(4))

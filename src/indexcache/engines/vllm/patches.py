@@ -64,6 +64,8 @@ def allocate_receive_buffers() -> None:
 
 def _configure(config: Any) -> None:
     if not _is_ours(config):
+        if config.model_config is not None and settings.is_asked_in_vain(config):
+            logger.warning("index_topk is ignored: of dense models, only %s select.", " and ".join(DENSE_MODELS))
         return
     from vllm.config import CompilationMode, CUDAGraphMode
 

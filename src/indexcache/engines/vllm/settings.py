@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from indexcache import families
-from indexcache.attention.plan import LayerPlan, Options, sources
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, kept_by_default, sources
 from indexcache.engines.vllm import DENSE_MODELS, MODELS
 from indexcache.engines.vllm.rope import rope_scaling
 from indexcache.pattern import Pattern
@@ -28,6 +28,13 @@ def is_dense_and_asked(config: Any) -> bool:
     model = config.model_config.hf_config
     is_asked = any(getattr(model, key, None) is not None for key in ("index_topk", *PATTERN_KEYS))
     return is_asked and families.by_config({"model_type": model.model_type}).is_dense
+
+
+def is_asked_in_vain(config: Any) -> bool:
+    """Whether --hf-overrides gives a k to a model that has no indexer, and that we know nothing of."""
+    model, overrides = config.model_config.hf_config, config.model_config.hf_overrides
+    is_unknown = families.by_model_type(model.model_type) is None and not hasattr(model, "index_head_dim")
+    return is_unknown and isinstance(overrides, dict) and "index_topk" in overrides
 
 
 def check(config: Any) -> None:
@@ -77,7 +84,7 @@ def dense_options(model: Any) -> Options:
     if "index_topk" not in keys:
         raise ValueError("a dense model needs index_topk beside its pattern, to say how many keys to select")
     top_k = check_count("index_topk", keys["index_topk"], minimum=1)
-    defaults = {"index_num_sink_tokens": min(4, top_k // 8), "index_num_local_tokens": min(64, top_k // 4)}
+    defaults = dict(zip((SINK_KEY, LOCAL_KEY), kept_by_default(top_k), strict=True))
     sink, local = (check_count(key, keys.get(key, default), minimum=0) for key, default in defaults.items())
     if sink + local >= top_k:
         raise ValueError(f"index_topk must be above {' + '.join(defaults)}, which is {sink + local}, not {top_k}")
@@ -90,10 +97,10 @@ def uses_our_layers(config: Any) -> bool:
     if choice not in ("auto", "indexcache", "vllm"):
         raise ValueError(f"{LAYERS_SWITCH} must be auto, indexcache or vllm, not {choice!r}")
     model, parallel = config.model_config, config.parallel_config
-    is_stored_quantized = bool(getattr(model.hf_config, "quantization_config", None))
+    quantization = getattr(model.hf_config, "quantization_config", None)
     only_in_vllm = {
         "expert or data parallelism": parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
-        "quantising at start-up": model.quantization is not None and not is_stored_quantized,
+        "quantising at start-up": model.quantization is not None and not quantization,
         "this model's router": any(getattr(model.hf_config, key, value) != value for key, value in ROUTER.items()),
     }
     needs = [name for name, is_needed in only_in_vllm.items() if is_needed]
@@ -101,7 +108,8 @@ def uses_our_layers(config: Any) -> bool:
         raise ValueError(f"only vLLM's layers serve {needs[0]}, but {LAYERS_SWITCH} is indexcache")
     if choice != "auto":
         return choice == "indexcache"
-    has_amx_kernels = model.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    has_amx = model.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    has_amx_kernels = has_amx and "nvfp4" not in str(quantization).lower()
     return config.device_config.device_type == "cpu" and not has_amx_kernels and not needs
 
 

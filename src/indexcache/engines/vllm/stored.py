@@ -16,7 +16,10 @@ from indexcache.checkpoint.schemes import Scheme
 from indexcache.checkpoint.shards import Entry
 from indexcache.checkpoint.weights import PackedWeight, Weight, multiply, values_of
 
-_CODES = ("weight", "weight_packed")  # a matrix is stored as one or the other
+CODES = ("weight", "weight_packed")  # a matrix is stored as one or the other
+SCALES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")  # and its scales under any one of these
+_OTHER_ROLES = ("weight_global_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
+_ACTIVATIONS = ("input_", "output_", "activation_")  # the starts of roles that we do without
 _DUMMY_SCALE = 1e-3  # as vLLM's dummy loader has it
 
 
@@ -46,7 +49,7 @@ class Stored:
         self.tensors: dict[str, Tensor] = {}
 
     def receive(self, role: str, tensor: Tensor) -> None:
-        if role not in self.shapes or not _is_plain(tensor):
+        if role not in self.shapes or not is_plain(tensor):
             raise ValueError(f"indexcache cannot read {self.name}.{role}, since that module must not be quantised")
         self.check_shape(role, tuple(tensor.shape), self.shapes[role])
         self.tensors[role] = tensor.detach().to(self.context.device, torch.float32, copy=True)
@@ -97,21 +100,24 @@ class Linear(Stored):
         """Scales are kept whole, and only the rank's part of the codes or values."""
         if role in self.shapes:
             return super().receive(role, tensor)
+        if role not in (*CODES, *SCALES, *_OTHER_ROLES) and not role.startswith(_ACTIVATIONS):
+            raise ValueError(f"the model's config has no place for {self.name}.{role}")
         part, dtype = tensor.detach(), tensor.dtype
-        if role in _CODES:
-            is_plain = _is_plain(tensor)
-            if is_plain or tensor.dim() != 2:
+        if role in CODES:
+            has_values = is_plain(tensor)
+            if has_values or tensor.dtype == torch.float8_e4m3fn or tensor.dim() != 2:  # other codes may be packed
                 self.check_shape(role, tuple(tensor.shape), self.shape)
             if self.split.axis == 1 and self.split.ranks > 1 and self.shape[1] % tensor.shape[1]:
                 raise ValueError(f"{self.name}.{role} has padded rows, which tensor-parallel ranks cannot divide")
-            part, dtype = self._own_part(role, part), self.context.dtype if is_plain else dtype
-            self._parts = {other: held for other, held in self._parts.items() if other not in _CODES}
+            part, dtype = self._own_part(role, part), self.context.dtype if has_values else dtype
+        replaced = CODES if role in CODES else SCALES if role in SCALES else ()
+        self._parts = {other: held for other, held in self._parts.items() if other not in replaced}
         vars(self).pop("weight", None)  # or an update would hold the model twice
         part = part.to(self.context.device, dtype, copy=True, memory_format=torch.contiguous_format)
         self._parts[role] = _Held(f"{self.name}.{role}", self.context.source, 0, dtype, tuple(tensor.shape), part)
 
     def missing(self) -> list[str]:
-        return super().missing() + ([] if self._parts.keys() & _CODES else [f"{self.name}.weight"])
+        return super().missing() + ([] if self._parts.keys() & CODES else [f"{self.name}.weight"])
 
     def prepare(self) -> None:
         weights = self.context.scheme.weights({held.name: held for held in self._parts.values()})
@@ -161,9 +167,9 @@ class Linear(Stored):
         if role == "weight_shape":
             return tensor // tensor.new_tensor([ranks, 1] if axis == 0 else [1, ranks])
         is_for_all_ranks = tensor.numel() == 1 or (axis == 1 and tensor.shape[1] == 1)
-        return tensor if role in _CODES or is_for_all_ranks else self._own_part(role, tensor)
+        return tensor if role in CODES or is_for_all_ranks else self._own_part(role, tensor)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether it holds values rather than codes."""
     return tensor.is_floating_point() and tensor.itemsize > 1

@@ -12,12 +12,14 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from indexcache.checkpoint.schemes import scheme_of
 from indexcache.engines.vllm import settings
+from indexcache.engines.vllm.inventory import Inventory
 from indexcache.engines.vllm.stored import Context, Linear, Split, Stored
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 Projection = Callable[[Tensor], Tensor]
 
 _S = TypeVar("_S", bound=Stored)
+_MATRICES = (".weight", "_packed", "w13_weight", "w2_weight")  # how the names of vLLM's end
 
 
 class Weights:
@@ -31,6 +33,8 @@ class Weights:
         self._modules: dict[str, Stored] = {}
         self._changed: dict[str, Stored] = {}  # since they were prepared
         self._awaited: set[str] = set()  # the names of vLLM's matrices that have not come yet
+        has_all_experts = not vllm_config.parallel_config.enable_expert_parallel  # or a rank may read only its own
+        self._inventory = Inventory(has_all_experts * (getattr(model.hf_config, "n_routed_experts", 0) or 0))
         self._stale_heads: list[Any] = []
         self._has_started = False
 
@@ -69,7 +73,7 @@ class Weights:
     def require(self, model: nn.Module) -> None:
         """vLLM does not miss a matrix of its own, such as the output head, and would serve what the memory held."""
         if not self._is_dummy:
-            self._awaited = {name for name, _ in model.named_parameters() if name.endswith((".weight", "_packed"))}
+            self._awaited = {name for name, _ in model.named_parameters() if name.endswith(_MATRICES)}
 
     def load(self, model: nn.Module, tensors: NamedTensors, load_rest: Callable[[NamedTensors], set[str]]) -> set[str]:
         """Any of the checkpoint's tensors. `load_rest` is vLLM's loader, for those that are not ours."""
@@ -87,9 +91,10 @@ class Weights:
 
     def prepare(self) -> None:
         """Before a forward pass: catches up with the tensors that have come since the last."""
-        if self._awaited:
-            raise ValueError(_lacks(min(self._awaited)))
-        self._has_started = True
+        if not self._has_started:
+            if lacking := next(self._inventory.missing(), None) or min(self._awaited, default=None):
+                raise ValueError(_lacks(lacking))
+            self._has_started = True
         while self._stale_heads:
             head = self._stale_heads.pop()
             head.quant_method.process_weights_after_loading(head)
@@ -113,6 +118,8 @@ class Weights:
                 self._changed[module_name] = module
                 taken.add(name)
             elif ".indexer." not in name:  # any other indexer is a Shared layer's, or another stage's
+                if not self.uses_our_layers:
+                    self._inventory.note(module_name, role, tensor)
                 yield name, tensor
 
 
