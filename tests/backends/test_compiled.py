@@ -23,11 +23,13 @@ OLDEST, TTSEM = ["triton-3.6.0"], ["triton-3.8.0", "ttsem-0.1.0"]
 SHARED_MEMORY = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 FORWARD = ("score", "score_groups", "weigh", "combine")
 MAIN = ["scores, bf16, 64 heads", "scores, FP8 queries", "attention, V3.2, bf16", "attention, V3.2, FP8 decode"]
-OTHERS = [name for name in runpy.run_path(str(HERE / "production_calls.py"))["CALLS"] if name not in MAIN]
+DECODE = ["topk", "write, fp8", "write, V3.2"]  # the rest of a decode step
+OTHERS = [name for name in runpy.run_path(str(HERE / "production_calls.py"))["CALLS"] if name not in MAIN + DECODE]
+KNOWN_SPILLS = {("oldest", "sm_80", "select"): 104}  # bytes, as in docs/gpu.md
 TARGETS = {
-    "oldest": {"sm_80": MAIN[2:] + OTHERS[0::4], "sm_89": MAIN[1:2], "sm_90": MAIN[1:3] + OTHERS[1::4]},
+    "oldest": {"sm_80": MAIN[2:] + DECODE + OTHERS[0::4], "sm_89": MAIN[1:2], "sm_90": MAIN[1:3] + OTHERS[1::4]},
     "installed": {
-        "sm_80": MAIN[:1] + MAIN[2:],
+        "sm_80": MAIN[:1] + MAIN[2:] + DECODE,
         "sm_86": OTHERS[2::4],
         "sm_89": MAIN[1:2],
         "sm_90": MAIN[1:] + OTHERS[3::4],
@@ -36,15 +38,27 @@ TARGETS = {
 }
 
 
-def lines_of(script, arguments, folders):
+def environment_with(folders):
     """Once scripts/setup-triton has been run, a folder that it should have made is a failure."""
     if folders and not HOME.exists():
         pytest.skip("run scripts/setup-triton first")
     assert all((HOME / name).is_dir() for name in folders), "run scripts/setup-triton again"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([*(str(HOME / x) for x in folders), os.environ.get("PYTHONPATH", "")])
-    output = subprocess.check_output([sys.executable, HERE / script, *arguments], env=environment)
+    return environment
+
+
+def lines_of(script, arguments, folders):
+    output = subprocess.check_output([sys.executable, HERE / script, *arguments], env=environment_with(folders))
     return list(map(json.loads, output.splitlines()))
+
+
+def test_the_oldest_release_keeps_the_contract_under_its_interpreter():
+    environment = environment_with([*OLDEST, "numpy-2.2.6"]) | {"TRITON_INTERPRET": "1"}
+    program = "import sys, pytest, triton; assert triton.__version__.startswith('3.6.'); sys.exit(pytest.main())"
+    suite = HERE.parent / "contract/test_contract.py::test_contract_of_gpu_kernels"
+    options = "-q", "-k", "triton", "-p", "no:cacheprovider"
+    subprocess.run([sys.executable, "-c", program, suite, *options], env=environment, check=True)
 
 
 @pytest.mark.parametrize("release", TARGETS)
@@ -54,7 +68,8 @@ def test_kernels_fit_and_repeat_no_product(release):
     asked = {(architecture, call) for architecture, calls in TARGETS[release].items() for call in calls}
     assert {(x["architecture"], x["call"]) for x in kernels} >= asked
     assert all(x["triton"].startswith("3.6.") for x in kernels) or release != "oldest"
-    assert [x for x in kernels if x["spilled"] or x["shared"] > 1024 * SHARED_MEMORY[x["architecture"]]] == []
+    assert [x for x in kernels if x["spilled"] > KNOWN_SPILLS.get((release, x["architecture"], x["kernel"]), 0)] == []
+    assert [x for x in kernels if x["shared"] > 1024 * SHARED_MEMORY[x["architecture"]]] == []
 
     assert [x for x in kernels if "backward" in x["call"] and x["atomics"]] == []  # so that gradients keep their bits
 

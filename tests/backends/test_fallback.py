@@ -90,6 +90,15 @@ def test_every_op_falls_back_from_a_kernel_that_does_not_build(caught, monkeypat
     assert kernel.attempts == 1
 
 
+def test_a_kernel_that_found_the_device_full_is_tried_again():
+    kernel = Broken(RuntimeError("Triton Error [CUDA]: out of memory"))
+    plan = runtime.Plan(kernel, "sm_80", warps=4)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="out of memory"):
+            plan.launch(1, SCORES.to("meta"))
+    assert kernel.attempts == 2
+
+
 @pytest.mark.parametrize("stage", ["source", "pipeline"])
 def test_a_mac_that_cannot_build_the_kernels(stage, caught, monkeypatch):
     class Library:

@@ -116,6 +116,15 @@ def test_one_report_holds_the_contract_and_the_times(capsys):
     assert "sparse_attention: 1 x 128 heads" in check.render(report)
 
 
+@pytest.mark.parametrize("error", [1.0, float("nan")])
+def test_a_wrong_answer_in_the_benchmark_fails_the_check(error, monkeypatch, capsys):
+    monkeypatch.setattr(device, "_relative_error", lambda exact, answer: error)
+    command = "check", "--bench", "--device", "cpu", "--backend", "reference", "--only", "left_padding", "--json"
+    status, text = run(capsys, *command)
+    assert status == 1
+    assert "has an error of" in json.loads(text)["failures"]["bench.attention_decode"]
+
+
 def test_a_report_that_runs_out_of_time_says_what_it_lacks(monkeypatch, capsys):
     monkeypatch.setattr(check, "_CONTRACT_SECONDS", 0)
     monkeypatch.setattr(check, "_TOTAL_SECONDS", 0)

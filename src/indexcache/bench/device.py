@@ -13,6 +13,7 @@ from indexcache.bench.inputs import AttentionInputs, GroupedInputs, GroupedShape
 from indexcache.bench.timing import OURS, Case, Contenders, Result, Setting
 
 _COPIES = 4  # sets of inputs to rotate
+_MAX_ERROR = 0.2  # several times what FP8 pages and queries cost
 
 
 class Workload(NamedTuple):
@@ -35,7 +36,7 @@ def cases(setting: Setting, backend: str) -> dict[str, Case]:
         "attention_of_eight_heads": partial(attention, queries=prefill, heads=8),
         "grouped_scores": partial(grouped_scores, queries=prefill),
     }
-    return {name: partial(_measure, setting, partial(make, setting, backend)) for name, make in makers.items()}
+    return {name: partial(_measure, setting, backend, make) for name, make in makers.items()}
 
 
 def prefill_queries(setting: Setting) -> int:
@@ -107,9 +108,30 @@ def attention(setting: Setting, backend: str, queries: int, heads: int) -> Workl
     return Workload(result, inputs, contenders, partial(_relative_error, exact))
 
 
-def _measure(setting: Setting, make: Callable[[], Workload]) -> list[Result]:
-    workload = make()
-    return setting.contest(workload.result, workload.contenders, workload.inputs, workload.error)
+def _measure(setting: Setting, backend: str, make: Callable[[Setting, str], Workload]) -> list[Result]:
+    """Raises if one of our answers is wrong."""
+    result, inputs, contenders, error = make(setting, backend)
+    has_graphs = setting.device.type == "cuda" and backend == "triton"
+    for name, run in contenders.items():
+        if not name.startswith(OURS):
+            continue
+        answer = run(inputs[0])
+        if not (found := error(answer)) <= _MAX_ERROR:
+            raise AssertionError(f"{name} has an error of {found:.2g}")
+        if has_graphs and not _replayed(partial(run, inputs[0])).equal(answer):
+            raise AssertionError(f"{name} gives other bits in a CUDA graph")
+    return setting.contest(result, contenders, inputs, error)
+
+
+def _replayed(run: Callable[[], Tensor]) -> Tensor:
+    """The answer that a CUDA graph of the call gives, the second time that it runs."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        answer = run()
+    for _ in range(2):
+        answer.zero_()
+        graph.replay()
+    return answer
 
 
 def _relative_error(exact: Tensor, answer: Tensor) -> float:

@@ -88,7 +88,9 @@ class Setting:
         """Fills in `result`. `error` judges an answer to the first input. A peer that fails is skipped."""
         for name, run in list(contenders.items()):
             try:
-                result.errors[name] = error(run(inputs[0]))
+                if not math.isfinite(found := error(run(inputs[0]))):
+                    raise ArithmeticError(f"the answer of {name} is not finite")
+                result.errors[name] = found
             except Exception as failure:
                 if name.startswith(OURS):
                     raise

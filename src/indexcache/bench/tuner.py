@@ -57,13 +57,15 @@ def tune(setting: Setting, kinds: list[str]) -> dict[str, Choice]:
 
 def _workloads(setting: Setting, kind: str) -> list[device.Workload]:
     """One tile serves prefill and decode, since a row's bits must not depend on its batch. So both are timed."""
-    makers: dict[str, Callable[..., device.Workload]] = {
-        "scores": partial(device.scores, heads=64),
-        "grouped_scores": device.grouped_scores,
-        "logits": partial(device.attention, heads=128),
-        "values": partial(device.attention, heads=128),
+    makers: dict[str, list[Callable[..., device.Workload]]] = {
+        "scores": [partial(device.scores, heads=64)],
+        "grouped_scores": [device.grouped_scores],
+        "logits": [partial(device.attention, heads=128)],
+        # With GLM-5's heads a tile has more columns, and may no longer fit in shared memory.
+        "values": [partial(device.attention, heads=128), partial(device.attention, heads=64)],
     }
-    return [makers[kind](setting, "triton", queries) for queries in (device.prefill_queries(setting), 1)]
+    lengths = device.prefill_queries(setting), 1
+    return [make(setting, "triton", queries) for make in makers[kind] for queries in lengths]
 
 
 def _time(setting: Setting, tile: Tile, workloads: list[device.Workload]) -> Trial:

@@ -104,8 +104,8 @@ def _bench(target: "Target", deadline: float, failures: dict[str, str], not_run:
         if time.perf_counter() >= deadline:
             not_run.append(f"bench.{name}")
             continue
-        torch.manual_seed(0)
         try:
+            torch.manual_seed(0)  # which raises too, once a kernel has faulted
             results += map(dataclasses.asdict, case())
         except Exception as error:
             failures[f"bench.{name}"] = f"{type(error).__name__}: {error}"

@@ -17,7 +17,7 @@ from indexcache.backends import gates
 from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer
 
 _MIN_RELEASE = (3, 6)
-INTERPRETER = "interpreter"
+_INTERPRETER = "interpreter"
 
 
 def refusal(device: torch.device) -> str | None:
@@ -31,13 +31,13 @@ def refusal(device: torch.device) -> str | None:
 @functools.cache
 def architecture(device: torch.device) -> str:
     if device.type == "cpu" or _has_interpreter():
-        return INTERPRETER
+        return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     return properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
 def is_interpreting(device: torch.device) -> bool:
-    return architecture(device) == INTERPRETER
+    return architecture(device) == _INTERPRETER
 
 
 def summary(device: torch.device) -> str:

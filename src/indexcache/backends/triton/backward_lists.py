@@ -20,10 +20,13 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.tiles import spans
-from indexcache.backends.triton import INTERPRETER, backward_sums
+from indexcache.backends.triton import backward_sums
 from indexcache.backends.triton.runtime import Plan, power_of_two, strided
 
 RUN_BYTES = 256 << 20  # of weights and terms, unless a single query needs more
+# A tile's keys, heads and columns. fp32 is multiplied without tensor cores, which would round it.
+TILES = {torch.bfloat16: (128, 64, 64), torch.float32: (64, 32, 32)}
+ROWS_ADDED_TOGETHER = 8
 
 
 class Layout(NamedTuple):
@@ -41,10 +44,8 @@ class Layout(NamedTuple):
     def choose(cls, architecture: str, operand: torch.dtype, heads: int, groups: int) -> "Layout":
         """fp16 is multiplied as fp32, since the gradient of a logit is often too small for it."""
         operand = torch.bfloat16 if operand == torch.bfloat16 else torch.float32
-        size = 64 if operand == torch.bfloat16 else 32  # fp32 is multiplied without tensor cores, which would round it
-        if architecture == INTERPRETER:  # whose time goes on each step, whatever its size
-            return cls(architecture, operand, heads, groups, 128, min(power_of_two(heads), 64), 256)
-        return cls(architecture, operand, heads, groups, 2 * size, min(power_of_two(heads), size), size)
+        keys, block_heads, width = TILES[operand]
+        return cls(architecture, operand, heads, groups, keys, min(power_of_two(heads), block_heads), width)
 
     @property
     def head_blocks(self) -> int:
@@ -113,7 +114,7 @@ class Lists:
         programs = self.readers * self.tiles * layout.strips(columns)
         plan.launch(programs, terms, *first, *(second or (None, None)), self.stops, terms, self.tiles)
 
-        rows, width = (128, 256) if layout.architecture == INTERPRETER else (8, min(power_of_two(columns), 256))
+        rows, width = ROWS_ADDED_TOGETHER, min(power_of_two(columns), 256)
         blocks = math.ceil(len(gradient) * layout.groups / rows)
         ordered, order = self._by_row
         bounds = torch.searchsorted(ordered, torch.arange(blocks * rows + 1, device=order.device))

@@ -56,7 +56,8 @@ class Plan:
                 run(*arguments, **self.options)
         except Exception as error:  # the compiler, the C compiler and the driver each raise types of their own
             failure = BuildError.describe(f"Triton's {self.kernel.__name__} kernel", error)
-            if not like.is_cpu:  # nothing is built for the interpreter, so the fault may be this call's alone
+            # The fault may be this call's alone if the device was full, or under the interpreter, which builds nothing.
+            if not like.is_cpu and "out of memory" not in str(error):
                 self._failure = failure
             raise BuildError(failure) from error
 
