@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _VERSION = 1  # of the JSON
 _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
+_IN_VLLM = ("vllm", "vllm-smollm2")
 # The function in indexcache.bench that makes each part's cases. Parts that are not named above run only on request,
 # since they download the demo's model, take many minutes or start vLLM.
 _MAKERS = {
@@ -36,7 +37,8 @@ _MAKERS = {
     "streaming": "streaming:cases",
     "backward": "backward:cases",
     "training": "training:cases",
-    "vllm": "serving:cases",
+    "vllm": "serving:glm5_cases",
+    "vllm-smollm2": "serving:smollm2_cases",
 }
 
 
@@ -60,8 +62,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         require_library("matplotlib", "--plot")
         require_writable_file(arguments.plot)
 
-    if "vllm" in (arguments.only or ()) and not importlib.util.find_spec("vllm"):
-        raise RuntimeError("--only vllm needs vLLM in this environment")
+    for part in arguments.only or ():
+        if part in _IN_VLLM and not importlib.util.find_spec("vllm"):
+            raise RuntimeError(f"--only {part} needs vLLM in this environment")
 
     import torch
 
@@ -80,7 +83,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             warnings.warn(f"the model layers are left out: {error}", stacklevel=1)
     plotted = "smollm2" if "smollm2" in parts else "context"
     parts = {*parts, *([plotted] if arguments.plot else [])}
-    if parts - {*_OPS, "vllm"}:
+    if parts - {*_OPS, *_IN_VLLM}:
         options.quiet_transformers()
     cases = [case for part in _MAKERS if part in parts for case in _cases(part, setting)]
 
