@@ -1,6 +1,6 @@
 """Reads the public surface of the installed indexcache as plain data.
 
-Run as a script under a release, it prints that release's entry for surface.json.
+Run as a script under a release, it prints that release's file in surfaces/.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 import indexcache
+import indexcache.testing
 from indexcache.cli import main
 
 DROP_INS = {
@@ -31,6 +32,7 @@ _OPEN_ENDED = {"seconds", "errors", "skipped", "figures", "peak_bytes", "costs",
 def signatures():
     """For each public callable, its parameters as [name, kind, default]."""
     found = {name: getattr(indexcache, name) for name in indexcache.__all__}
+    found |= {f"testing.{name}": getattr(indexcache.testing, name) for name in indexcache.testing.__all__}
     for name, value in list(found.items()):
         if inspect.isclass(value):
             methods = inspect.getmembers(value, inspect.isroutine)
@@ -82,6 +84,9 @@ def json_keys(source, model, folder):
         "pattern": [model],
         "search": [model, *small, "--samples", 1, "--out", folder / "search.json"],
         "distill": [model, folder / "distilled", *small, "--steps", 1],
+        "eval dense": [source, "--top-k", 16, "--text", text, "--max-tokens", 100],
+        "generate dense": [source, "--top-k", 16, "--max-new-tokens", 2],
+        "search dense": [source, "--top-k", 16, *small, "--samples", 1, "--out", folder / "dense.json"],
         "bench": ["--quick", "--only", "topk"],
         "check": ["--only", "left_padding"],
         "info": [],
@@ -90,7 +95,7 @@ def json_keys(source, model, folder):
     with mock.patch.dict("os.environ", XDG_CACHE_HOME=str(folder)):
         for name, arguments in commands.items():
             with contextlib.redirect_stdout(io.StringIO()) as out:
-                assert main([name, *map(str, arguments), "--json"]) == 0
+                assert main([name.split()[0], *map(str, arguments), "--json"]) == 0
             found[name] = sorted(set(_paths(json.loads(out.getvalue()))))
     return found
 

@@ -1,4 +1,4 @@
-"""A program written against the release keeps working. surface.json was printed by it; entries are never edited."""
+"""A program written against a release keeps working. Each printed its file in surfaces/, which is never edited."""
 
 import json
 from pathlib import Path
@@ -10,13 +10,17 @@ import tiny
 from release import surface
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "surface.json").read_text())
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("surfaces/*.json"))}
 _BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_every_released_call_binds_as_it_did(name):
-    released, current = RELEASED["signatures"][name], surface.signatures()[name]
+def _each(kind):
+    return [(release, name) for release, released in RELEASES.items() for name in released[kind]]
+
+
+@pytest.mark.parametrize(("release", "name"), _each("signatures"))
+def test_every_released_call_binds_as_it_did(release, name):
+    released, current = RELEASES[release]["signatures"][name], surface.signatures()[name]
     positional = [parameter for parameter in released if parameter[1] in _BY_POSITION]
     assert current[: len(positional)] == positional
     assert [parameter for parameter in released if parameter not in current] == []
@@ -24,16 +28,16 @@ def test_every_released_call_binds_as_it_did(name):
     assert [name for name, _, default in added if default is None] == []
 
 
-@pytest.mark.parametrize("name", RELEASED["schemas"])
-def test_exported_graphs_still_find_their_ops(name):
-    released, current = (torch._C.parse_schema(x[name]) for x in (RELEASED["schemas"], surface.schemas()))
+@pytest.mark.parametrize(("release", "name"), _each("schemas"))
+def test_exported_graphs_still_find_their_ops(release, name):
+    released, current = (torch._C.parse_schema(x[name]) for x in (RELEASES[release]["schemas"], surface.schemas()))
     assert current.is_backward_compatible_with(released)
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_every_released_flag_parses_as_it_did(command):
+@pytest.mark.parametrize(("release", "command"), _each("flags"))
+def test_every_released_flag_parses_as_it_did(release, command):
     current = surface.flags()[command]
-    for flag, released in RELEASED["flags"][command].items():
+    for flag, released in RELEASES[release]["flags"][command].items():
         now = current.pop(flag)
         assert (now["nargs"], now["default"]) == (released["nargs"], released["default"]), flag
         assert now["required"] <= released["required"], flag
@@ -43,8 +47,8 @@ def test_every_released_flag_parses_as_it_did(command):
 
 def test_every_released_json_key_is_printed(tmp_path):
     current = surface.json_keys(tiny.save_llama(tmp_path / "llama"), HERE / "v1/conversion", tmp_path)
-    missing = {command: sorted(set(keys) - set(current[command])) for command, keys in RELEASED["json"].items()}
-    assert missing == {command: [] for command in RELEASED["json"]}
+    for release, command in _each("json"):
+        assert set(RELEASES[release]["json"][command]) <= set(current[command]), (release, command)
 
 
 def test_the_environment_variables_keep_their_names(monkeypatch):
