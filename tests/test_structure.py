@@ -10,7 +10,7 @@ import torch
 
 import tiny
 from indexcache import Pattern, families, patch, search
-from indexcache.families.latent import LatentFamily
+from indexcache.families.latent_family import LatentFamily
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,11 +6,11 @@ What ships runs with neither change in tests/backends/test_compiled.py.
 import numpy as np
 from triton.runtime import interpreter
 
-from indexcache.backends.triton import backward_lists, tiles
+from indexcache.backends.triton import backward_lists, tile_sizes
 from indexcache.backends.triton.candidates import Tile
 
 # The interpreter's time goes on each step, whatever its size.
-LARGE_TILES = tiles.Tiles(
+LARGE_TILES = tile_sizes.Tiles(
     scores=Tile(keys=512, heads=64, columns=128, warps=4, stages=1),
     grouped_scores=Tile(keys=512, heads=64, columns=128, warps=4, stages=1),
     logits=Tile(keys=512, heads=64, columns=256, warps=4, stages=1),
@@ -25,7 +25,7 @@ LARGE_TILES = tiles.Tiles(
 
 def take_over(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot_in_float64)
-    monkeypatch.setattr(tiles, "IN_USE", {"interpreter": LARGE_TILES})
+    monkeypatch.setattr(tile_sizes, "IN_USE", {"interpreter": LARGE_TILES})
     monkeypatch.setattr(backward_lists, "TILES", dict.fromkeys(backward_lists.TILES, (128, 64, 256)))
     monkeypatch.setattr(backward_lists, "ROWS_ADDED_TOGETHER", 128)
     _patch_once_a_launch(monkeypatch)

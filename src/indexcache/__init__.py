@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         topk,
         write_cache,
     )
-    from indexcache.recording.blocks import record, replay
+    from indexcache.recording.record_replay import record, replay
     from indexcache.recording.trace import Trace
 
 __version__ = "0.1.0"
@@ -66,8 +66,8 @@ _HOMES = {
     "patch": "hf.patch",
     "run_layers": "hf.stages",
     "mtp_indices": "attention.mtp",
-    "record": "recording.blocks",
-    "replay": "recording.blocks",
+    "record": "recording.record_replay",
+    "replay": "recording.record_replay",
     "Trace": "recording.trace",
     "search": "calibrate.search.greedy",
     "distill": "calibrate.distill.trainer",

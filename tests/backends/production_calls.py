@@ -29,7 +29,7 @@ def keys(head_dim, format, dtype, queries):
 def score(architecture, heads, format=None, dtype=BF16, int8=False):
     q, weights = empty(1, 64, heads, 128, dtype=dtype), empty(1, 64, heads, dtype=FP32)
     indexer = Indexer(q, keys(128, format, dtype, 64), weights, empty(1, 64), empty(1, 64), int8 or format == "int8")
-    launch.scores.score(architecture, indexer, empty(1, 64, KEYS, dtype=FP32), arrivals=empty(64))
+    launch.score_launch.score(architecture, indexer, empty(1, 64, KEYS, dtype=FP32), arrivals=empty(64))
 
 
 def topk(architecture):

@@ -16,7 +16,7 @@ import torch
 from ttsem import harness, memory, mlir, ops, pidraces, sanitize
 
 from indexcache.backends import triton
-from indexcache.backends.triton import selection, tiles
+from indexcache.backends.triton import tile_sizes, topk_kernels
 from indexcache.backends.triton.candidates import CANDIDATES
 from indexcache.bench.tuner import CHECKS
 from indexcache.contract import CASES, Target
@@ -109,7 +109,7 @@ def candidate_sets(architecture):
     columns = []
     for kind, candidates in CANDIDATES.items():
         by_sizes = {tile[:3]: tile for tile in candidates}
-        del by_sizes[getattr(tiles.default_tiles(architecture), kind)[:3]]
+        del by_sizes[getattr(tile_sizes.default_tiles(architecture), kind)[:3]]
         columns.append([(kind, tile) for tile in by_sizes.values()])
     return [dict(filter(None, row)) for row in itertools.zip_longest(*columns)]
 
@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--faults", action="store_true", help="plant each fault, and run the cases with it")
     parser.add_argument("--candidates", action="store_true", help="run the checks of `tune` with every candidate tile")
     arguments = parser.parse_args()
-    architecture, source = arguments.architecture, selection.select.src
+    architecture, source = arguments.architecture, topk_kernels.select.src
     names = [name for name in CASES if any(word in name for word in arguments.words or [""])]
     take_over(architecture)
 
@@ -129,12 +129,12 @@ def main():
         if arguments.faults:
             for fault, (right, wrong) in FAULTS.items():
                 assert source.count(right) == 1
-                selection.select._unsafe_update_src(source.replace(right, wrong))
+                topk_kernels.select._unsafe_update_src(source.replace(right, wrong))
                 for name in names:
                     run(name, session, fault=fault)
         elif arguments.candidates:
             for chosen in candidate_sets(architecture):
-                tiles.IN_USE[architecture] = tiles.default_tiles(architecture)._replace(**chosen)
+                tile_sizes.IN_USE[architecture] = tile_sizes.default_tiles(architecture)._replace(**chosen)
                 for name in sorted({name for kind in chosen for name in CHECKS[kind]} & set(names)):
                     run(name, session, tiles=chosen)
         else:

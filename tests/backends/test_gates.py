@@ -10,8 +10,8 @@ from indexcache.backends import gates, triton
 from indexcache.backends.gates import Gate, Work
 
 pytest.importorskip("triton")
-from indexcache.backends.triton import runtime, tiles
-from indexcache.backends.triton.launch.selection import count_pieces
+from indexcache.backends.triton import runtime, tile_sizes
+from indexcache.backends.triton.launch.topk_launch import count_pieces
 
 GPU = torch.device("cuda")
 
@@ -37,7 +37,7 @@ def test_described_gpus_get_triton_with_a_caution(name, describe):
     describe(name)
     assert backends.automatic(GPU, Work(("scores", "topk", "attention"), 2048, 1, 1152)) == "triton"
     assert f"Described ({name}); not validated" in backends.explain(GPU)["triton"]
-    assert name in tiles.DEFAULTS
+    assert name in tile_sizes.DEFAULTS
 
 
 def test_what_is_barred_falls_back_or_says_why(describe):

@@ -71,10 +71,12 @@ def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_
     # Otherwise a call this small would be spread over the device, a query at a time.
     monkeypatch.setattr(metal, "_ENOUGH_THREADGROUPS", 1)
     if gpu_target.backend == "triton":
-        from indexcache.backends.triton import architecture, tiles
+        from indexcache.backends.triton import architecture, tile_sizes
 
-        name, tile = architecture(gpu_target.device), tiles.tiles_for("sm_80").grouped_scores
-        monkeypatch.setitem(tiles.IN_USE, name, tiles.tiles_for(name)._replace(grouped_scores=tile, programs=1))
+        name, tile = architecture(gpu_target.device), tile_sizes.tiles_for("sm_80").grouped_scores
+        monkeypatch.setitem(
+            tile_sizes.IN_USE, name, tile_sizes.tiles_for(name)._replace(grouped_scores=tile, programs=1)
+        )
     q, k = torch.randn(queries, 2 * group_heads, head_dim).bfloat16(), torch.randn(2, keys, 2, head_dim).bfloat16()
     weights, bias = torch.randn(2, queries, 2 * group_heads)
     q[0, -1, 0] = torch.nan

@@ -22,7 +22,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import decode_step
-from indexcache.backends.triton import launch, runtime, selection, tiles
+from indexcache.backends.triton import launch, runtime, tile_sizes, topk_kernels
 from indexcache.backends.triton.runtime import Plan
 
 
@@ -64,8 +64,8 @@ def test_only_a_hard_row_takes_a_slow_way(make, k, ways, triton_target, monkeypa
         pytest.skip("only the interpreter shows which functions run")
     taken = []
     for name in ("_lane_floor", "_select_by_radix"):
-        way = getattr(selection, name)
-        monkeypatch.setattr(selection, name, lambda *args, name=name, way=way: (taken.append(name), way(*args))[1])
+        way = getattr(topk_kernels, name)
+        monkeypatch.setattr(topk_kernels, name, lambda *args, name=name, way=way: (taken.append(name), way(*args))[1])
     scores = make(torch.arange(32_768)[None])
     assert torch.equal(triton_target(topk, scores, k), formulas.topk(scores, k))
     assert taken == ways
@@ -74,8 +74,8 @@ def test_only_a_hard_row_takes_a_slow_way(make, k, ways, triton_target, monkeypa
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_few_programs_score_a_whole_row(groups, triton_target, launches, monkeypatch):
     name = triton.architecture(triton_target.device)
-    monkeypatch.setitem(tiles.IN_USE, name, tiles.tiles_for(name)._replace(programs=1))
-    monkeypatch.setattr(launch.scores, "_MIN_LANES", 2)
+    monkeypatch.setitem(tile_sizes.IN_USE, name, tile_sizes.tiles_for(name)._replace(programs=1))
+    monkeypatch.setattr(launch.score_launch, "_MIN_LANES", 2)
     q, k, weights = torch.randn(3, 1, 2, 8).half(), torch.randn(3, 3000, groups, 8).half(), torch.randn(3, 1, 2)
     bounds = {"starts": torch.tensor([[600], [0], [9]]), "ends": torch.tensor([[2900], [5], [9]])}
     found = triton_target(index_scores, q, k, weights, **bounds)
@@ -103,7 +103,7 @@ def test_every_format_is_written_as_torch_writes_it(format, triton_target, launc
     rows[1], rows[2, 5], rows[3, 40] = torch.randint(-24, 25, rows[1].shape) / 4, torch.inf, torch.nan
     slots, wanted = torch.tensor([0, 1, 2, 3, 9, 5, 4, 5]), torch.full((2, 3, width), 7, dtype=torch.uint8)
     found = triton_target.place(wanted.clone())
-    monkeypatch.setattr(launch.rows, "MAX_WRITES", 6)
+    monkeypatch.setattr(launch.row_launch, "MAX_WRITES", 6)
     triton.write_cache(found, triton_target.place(slots), triton_target.place(rows), format, False)
     keys.write(wanted, slots, rows, format, False)
     expect_same(found.cpu(), wanted)

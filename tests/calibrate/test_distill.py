@@ -11,7 +11,7 @@ import tiny
 from indexcache import Pattern, distill, distillation_loss, index_scores, load, patch
 from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.distill.optimizer import Optimizer
-from indexcache.calibrate.distill.step import DistillationStep
+from indexcache.calibrate.distill.passes import DistillationStep
 
 BATCHES = [tiny.make_tokens(seed=seed) for seed in range(3)]
 

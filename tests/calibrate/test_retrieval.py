@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 import tiny
 from indexcache import patch
 from indexcache.calibrate import comparison, intervals, retrieval, verdict
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.comparison import compare_retrieval
-from indexcache.calibrate.model import CalibrationModel
 
 
 @pytest.fixture(scope="module")

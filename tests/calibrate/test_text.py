@@ -141,7 +141,7 @@ def test_metadata_in_a_folder_is_left_out_with_a_warning(tmp_path, content):
 
 @pytest.mark.parametrize("suffix", [*(f".jsonl{x}" for x in COMPRESSORS if x), ".parquet"])
 def test_the_limit_holds_after_decompression_and_damage_is_named(tmp_path, suffix, monkeypatch):
-    monkeypatch.setattr("indexcache.calibrate.corpus.formats.MAX_TEXT_BYTES", 100_000)
+    monkeypatch.setattr("indexcache.calibrate.corpus.file_kinds.MAX_TEXT_BYTES", 100_000)
     path = tmp_path / f"a{suffix}"
     paths = write(path, [{"text": "a" * 1000}] * 60)
     assert path.stat().st_size < 10_000

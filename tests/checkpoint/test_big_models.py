@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 import published
 import tiny
 from indexcache import distill, load, patch, search
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.sweep.run import sweep
 from indexcache.checkpoint import shards
-from indexcache.checkpoint.modules import stored_modules
+from indexcache.checkpoint.stand_ins import stored_modules
 from indexcache.cli import main
 
 BATCHES = [tiny.make_tokens(seed=1), tiny.make_tokens(1, 33, seed=2)]

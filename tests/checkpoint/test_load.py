@@ -12,7 +12,7 @@ import tiny
 from indexcache import load, patch
 from indexcache.checkpoint import bulk, shards
 from indexcache.checkpoint.fingerprint import fingerprint, sampled_fingerprints
-from indexcache.checkpoint.modules import is_streamed, stored_modules
+from indexcache.checkpoint.stand_ins import is_streamed, stored_modules
 
 IDS = tiny.make_tokens()
 LATENT_SCHEMES = ["bf16", "fp8", "w4a16", "w8a8", "nvfp4"]

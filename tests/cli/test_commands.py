@@ -54,7 +54,7 @@ def test_convert(cli, source, tmp_path):
 
 
 def test_eval_gives_the_models_own_loss(cli, converted, text, monkeypatch):
-    monkeypatch.setattr("indexcache.calibrate.evaluate._PASS_TOKENS", 50)
+    monkeypatch.setattr("indexcache.calibrate.text_loss._PASS_TOKENS", 50)
     model = AutoModelForCausalLM.from_pretrained(converted, index_topk=8)
     ids = AutoTokenizer.from_pretrained(converted)(TEXT, return_tensors="pt").input_ids
     command = "eval", converted, "--text", text, "--context", 200, "--dtype", "float32"

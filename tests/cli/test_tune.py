@@ -7,7 +7,7 @@ import pytest
 from indexcache import cli
 from indexcache.backends import triton
 from indexcache.backends.interface import BuildError
-from indexcache.backends.triton import tiles, tuning
+from indexcache.backends.triton import tile_sizes, tuning
 from indexcache.backends.triton.candidates import CANDIDATES
 from indexcache.bench import device, tuner
 from indexcache.bench.timing import OURS, Result, Setting
@@ -20,7 +20,7 @@ UNBUILT, WRONG, BEST = (CANDIDATES["logits"][number] for number in (5, 0, 2))
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv(tuning.PATH_VARIABLE, str(tmp_path / "new/tuning.json"))
-    monkeypatch.setattr(tiles, "IN_USE", {})
+    monkeypatch.setattr(tile_sizes, "IN_USE", {})
     return tuning.path()
 
 
@@ -34,13 +34,13 @@ def test_the_fastest_tile_that_builds_and_keeps_the_contract_is_stored(file, tri
     architecture = triton.architecture(triton_target.device)
 
     def race(setting, contenders, inputs):
-        tile = tiles.tiles_for(architecture).logits
+        tile = tile_sizes.tiles_for(architecture).logits
         if tile == UNBUILT:
             raise BuildError("out of shared memory")
         return {OURS: {WRONG: 1.0, BEST: 2.0}.get(tile, 3.0)}
 
     def case(target):
-        assert tiles.tiles_for(architecture).logits != WRONG, "different bits"
+        assert tile_sizes.tiles_for(architecture).logits != WRONG, "different bits"
 
     monkeypatch.setattr(Setting, "race_kernels", race)
     monkeypatch.setattr(device, "attention", lambda *arguments, heads: device.Workload(Result("", ""), [], {}, float))
@@ -51,9 +51,9 @@ def test_the_fastest_tile_that_builds_and_keeps_the_contract_is_stored(file, tri
     assert "out of shared memory" in text
     assert "different bits" in text
 
-    tiles.IN_USE.clear()
-    assert tiles.tiles_for(architecture) == tiles.default_tiles(architecture)._replace(logits=BEST)
-    assert tiles.tiles_for("sm_89") == tiles.default_tiles("sm_89")  # tuned for another Triton
+    tile_sizes.IN_USE.clear()
+    assert tile_sizes.tiles_for(architecture) == tile_sizes.default_tiles(architecture)._replace(logits=BEST)
+    assert tile_sizes.tiles_for("sm_89") == tile_sizes.default_tiles("sm_89")  # tuned for another Triton
     shown = run(capsys, "info")[1]
     assert "logits  128 keys, 128 heads, 32 columns, 8 warps, 5 stages" in shown
     assert "tuned on Another with Triton 3.1" in shown
@@ -72,7 +72,7 @@ def test_tune_really_times_each_candidate(file, triton_target, capsys):
 
 def test_the_command_knows_every_kind_and_every_default_is_a_candidate():
     assert list(tune._KINDS) == list(CANDIDATES) == list(tuner.CHECKS)
-    assert all(getattr(x, kind) in CANDIDATES[kind] for x in tiles.DEFAULTS.values() for kind in CANDIDATES)
+    assert all(getattr(x, kind) in CANDIDATES[kind] for x in tile_sizes.DEFAULTS.values() for kind in CANDIDATES)
 
 
 def test_without_a_gpu_there_is_nothing_to_tune(file, monkeypatch, capsys):
@@ -99,7 +99,7 @@ def test_a_damaged_file_is_named_and_left_alone(damage, cause, file, triton_targ
     assert tuning.stored_tiles("sm_80") == {"logits": BEST}
     file.write_text(damaged := damage(file.read_text()))
     with pytest.warns(UserWarning, match=f"{file}.*{cause}"):
-        assert tiles.tiles_for("sm_80") == tiles.default_tiles("sm_80")
+        assert tile_sizes.tiles_for("sm_80") == tile_sizes.default_tiles("sm_80")
     for command, wanted in ((["info"], 0), (["tune", "--device", str(triton_target.device)], 1)):
         status, text = run(capsys, *command)
         assert (status, str(file) in text, cause in text) == (wanted, True, True)

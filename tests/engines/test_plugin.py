@@ -9,7 +9,7 @@ import pytest
 from indexcache import families
 from indexcache.engines import vllm as plugin
 from indexcache.engines.vllm import settings
-from indexcache.hf.options import checked_options
+from indexcache.hf.patch_options import checked_options
 
 EVERYTHING = {"patched", *plugin.MODELS, *plugin.DENSE_MODELS.values()}
 

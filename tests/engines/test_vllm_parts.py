@@ -11,11 +11,11 @@ import torch
 import published
 from indexcache import write_cache
 from indexcache.checkpoint.schemes import scheme_of
-from indexcache.checkpoint.weights import values_of
+from indexcache.checkpoint.stored_weights import values_of
 from indexcache.engines.vllm.inventory import Inventory
 from indexcache.engines.vllm.key_means import KeyMeans
 from indexcache.engines.vllm.step import Step
-from indexcache.engines.vllm.stored import Context, Linear, Split
+from indexcache.engines.vllm.stored import Context, ShardedLinear, Split
 
 LAYER = "model.layers.0.self_attn"
 ONE_LAYER = {"num_hidden_layers": 1, "n_routed_experts": 1}
@@ -29,7 +29,7 @@ def _checkpoint(folder, scheme):
 
 
 def _loaded(context, tensors, name, shape, split):
-    module = Linear(name, context, tuple(shape), split, bias=False)
+    module = ShardedLinear(name, context, tuple(shape), split, bias=False)
     for key in sorted(tensors, reverse=True):
         if key.startswith(f"{name}."):
             module.receive(key.rpartition(".")[2], tensors[key])

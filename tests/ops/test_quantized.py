@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from indexcache.backends import gates, widened
 from indexcache.cache.weights import QuantizedWeight
-from indexcache.contract.linear import random_weight
+from indexcache.contract.linear_cases import random_weight
 from indexcache.ops.quantized import dequantize, quantized_linear
 
 

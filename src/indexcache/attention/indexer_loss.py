@@ -21,7 +21,7 @@ from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import IndexerQuery, Indexing
 from indexcache.attention.positions import Positions
 from indexcache.attention.student import Objective, Student
-from indexcache.attention.warmup import DenseAttention, Weights
+from indexcache.attention.warmup import WarmupAttention, Weights
 
 
 @dataclass
@@ -59,7 +59,7 @@ class IndexerLoss(Hook):
         self._losses: dict[int, Tensor] = {}
         self._gradients: dict[int, list[Tensor | None]] = {}
         self._carried: set[int] = set()
-        self._dense_attention: dict[int, DenseAttention] = {}
+        self._dense_attention: dict[int, WarmupAttention] = {}
 
     @property
     def tokens(self) -> Tensor:
@@ -71,7 +71,7 @@ class IndexerLoss(Hook):
         layer = indexing.plan.layer
         selected = self._inner.select(indexing)  # in the warm-up too, since the layer returns it and others may watch
         if self._dense:
-            self._dense_attention[layer] = DenseAttention(indexing.positions, indexing.tokens_per_key)
+            self._dense_attention[layer] = WarmupAttention(indexing.positions, indexing.tokens_per_key)
         if self.trains_indexers and self._has_graph and (self._is_sharded or not torch.is_grad_enabled()):
             self._carried.add(layer)
 

@@ -21,7 +21,7 @@ _MIN_QUERIES = 16
 Weights = Callable[[int], Tensor]  # as `AttentionCall.weights`
 
 
-class DenseAttention(NamedTuple):
+class WarmupAttention(NamedTuple):
     positions: Positions
     tokens_per_key: int  # of the indexer
 
@@ -102,7 +102,7 @@ class _Recomputed(torch.autograd.Function):
     """Gives `out` a backward pass that lists the rows again, since all the lists together are quadratic."""
 
     @staticmethod
-    def forward(ctx: Any, dense: DenseAttention, call: AttentionCall, out: Tensor, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, dense: WarmupAttention, call: AttentionCall, out: Tensor, *inputs: Tensor | None) -> Tensor:
         nothing = out.new_empty(0)  # tensors are saved only where gradient checkpointing can discard them
         ctx.dense = dense
         ctx.call = call._replace(q=nothing, indices=nothing, kv=call.kv._replace(keys=nothing, values=None, sink=None))

@@ -74,14 +74,14 @@ def _race(setting: Setting, source: str, layers: list[IndexerInputs], top_k: int
 def _model_inputs(setting: Setting) -> list[IndexerInputs]:
     """Each converted layer's last queries, and its keys for two whole contexts of text."""
     from indexcache.bench.demo_race import converted
-    from indexcache.checkpoint import load
+    from indexcache.checkpoint import pretrained
     from indexcache.hf.installation import installation_of
     from indexcache.hf.patch import patch
 
     folder = str(converted(DEMO_MODEL))
-    model = load.load_model(folder, setting.dtype)
+    model = pretrained.load_model(folder, setting.dtype)
     length = model.config.max_position_embeddings
-    tokens = load.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
+    tokens = pretrained.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
 
     patch(model)
     recorder = _Recorder()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from indexcache.calibrate import retrieval
-from indexcache.calibrate.model import CalibrationModel
-from indexcache.checkpoint import load
+from indexcache.calibrate.calibration_model import CalibrationModel
+from indexcache.checkpoint import pretrained
 from indexcache.pattern import Pattern
 from indexcache.progress import bar
 from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
@@ -18,12 +18,12 @@ _NEW_TOKENS = 16
 
 
 def measure(source: str, dtype: torch.dtype, context: int | None) -> dict[str, Any]:
-    model = CalibrationModel(load.load_model(source, dtype), DEMO_TOP_K)
+    model = CalibrationModel(pretrained.load_model(source, dtype), DEMO_TOP_K)
     limit = model.config.max_position_embeddings
     if (context or 0) > limit:
         raise ValueError(f"--context is over the model's limit of {limit}")
     length = (context or min(limit, 8192)) - _NEW_TOKENS
-    tokenizer, text = load.load_tokenizer(source, model.config), sample_text()
+    tokenizer, text = pretrained.load_tokenizer(source, model.config), sample_text()
     unseen = tokenizer(text[len(text) * 4 // 5 :], verbose=False).input_ids  # a search keeps this fifth back
     sample = retrieval.hide_codes(unseen[:length], tokenizer, retrieval.CODES_PER_SAMPLE, seed=0)
 

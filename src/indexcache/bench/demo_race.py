@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from indexcache.bench.memory import peak_memory
-from indexcache.calibrate.evaluate import evaluate, windows
-from indexcache.checkpoint import load
+from indexcache.calibrate.text_loss import evaluate, windows
+from indexcache.checkpoint import pretrained
 from indexcache.convert import FORMAT_VERSION, convert
 from indexcache.files import user_path
 from indexcache.hf.patch import patch
@@ -25,14 +25,14 @@ _TEXT_START = 40_000  # characters: past the search's first sample, and well bef
 
 def measure(source: str, dtype: torch.dtype, length: int) -> dict[str, Any]:
     folder = str(converted(source))
-    config = load.load_config(folder)
+    config = pretrained.load_config(folder)
     if length > config.max_position_embeddings:
         raise ValueError(f"--tokens is over the model's limit of {config.max_position_embeddings}")
-    tokens = load.load_tokenizer(folder, config)(sample_text()[_TEXT_START:], verbose=False).input_ids
+    tokens = pretrained.load_tokenizer(folder, config)(sample_text()[_TEXT_START:], verbose=False).input_ids
     sample = windows(tokens, length)[0]
 
-    runs = [_run("dense source", load.load_model(source, dtype), sample, None)]
-    model = load.load_model(folder, dtype, config)
+    runs = [_run("dense source", pretrained.load_model(source, dtype), sample, None)]
+    model = pretrained.load_model(folder, dtype, config)
     every, quarter = (Pattern.uniform(config.num_hidden_layers, freq, offset=1) for freq in (1, 4))
     runs.append(_run("stock DSA", model, sample, every))
     for name, pattern in (("patched", every), ("patched, IndexCache", _SEARCHED if source == DEMO_MODEL else quarter)):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from indexcache.bench.timing import OURS, STOCK, Case, Result, Setting, crossover
-from indexcache.checkpoint import load
+from indexcache.checkpoint import pretrained
 from indexcache.files import replaced_file
 from indexcache.hf.patch import patch
 from indexcache.pattern import Pattern
@@ -73,9 +73,9 @@ def _smollm2(setting: Setting) -> list[Result]:
         model, lengths, pattern, top_k = _random_layers(setting, _TOY), [32, 96], Pattern("FSSS"), 16
         tokens = torch.randint(model.config.vocab_size, (1, lengths[-1]))
     else:
-        model, pattern, top_k = load.load_model(DEMO_MODEL, setting.dtype), DEMO_PATTERN, DEMO_TOP_K
+        model, pattern, top_k = pretrained.load_model(DEMO_MODEL, setting.dtype), DEMO_PATTERN, DEMO_TOP_K
         lengths = [setting.tokens] if setting.tokens else [256, 512, 1024, 2048, 4096, 8000]
-        tokenizer = load.load_tokenizer(DEMO_MODEL, model.config)
+        tokenizer = pretrained.load_tokenizer(DEMO_MODEL, model.config)
         tokens = torch.tensor([tokenizer(sample_text(), verbose=False).input_ids])
     contest = _Contest(setting, model.to(setting.device), pattern, top_k)
     return [result for length in lengths for result in contest.run(SMOLLM2, tokens[:, :length])]

@@ -13,7 +13,7 @@ from indexcache.attention.indexing import Indexing, spread_outliers
 from indexcache.bench.demo_race import converted
 from indexcache.bench.timing import Case, Result, Setting
 from indexcache.cache.formats import FORMATS
-from indexcache.checkpoint import load
+from indexcache.checkpoint import pretrained
 from indexcache.hf.installation import installation_of
 from indexcache.hf.patch import patch
 from indexcache.sample import DEMO_MODEL, sample_text
@@ -26,9 +26,9 @@ def cases(setting: Setting) -> list[Case]:
 @torch.no_grad()
 def _measure(setting: Setting) -> list[Result]:
     folder = str(converted(DEMO_MODEL))
-    model = load.load_model(folder, setting.dtype).to(setting.device)
+    model = pretrained.load_model(folder, setting.dtype).to(setting.device)
     length = 8 * model.config.index_topk
-    tokens = load.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
+    tokens = pretrained.load_tokenizer(folder, model.config)(sample_text()[: 16 * length], verbose=False).input_ids
 
     patch(model)
     recall = _Recall()

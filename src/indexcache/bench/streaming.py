@@ -16,14 +16,14 @@ from torch import Tensor
 
 from indexcache.bench.memory import peak_memory
 from indexcache.bench.timing import OURS, Case, Result, Setting
-from indexcache.calibrate.evaluate import evaluate_pattern
-from indexcache.calibrate.model import CalibrationModel
-from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
+from indexcache.calibrate.calibration_model import CalibrationModel
+from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
+from indexcache.calibrate.text_loss import evaluate_pattern
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.load import empty_model, load_config
 from indexcache.checkpoint.loader import load
-from indexcache.checkpoint.modules import stored_modules
+from indexcache.checkpoint.pretrained import empty_model, load_config
 from indexcache.checkpoint.shards import INDEX_FILE, read_entries, write_shard
+from indexcache.checkpoint.stand_ins import stored_modules
 
 _LAYERS = 2
 _BLOCK = 128

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from indexcache.backends import triton
 from indexcache.backends.interface import BuildError
-from indexcache.backends.triton import tiles
+from indexcache.backends.triton import tile_sizes
 from indexcache.backends.triton.candidates import CANDIDATES, Tile
 from indexcache.bench import device
 from indexcache.bench.timing import OURS, Setting
@@ -41,9 +41,9 @@ class Choice(NamedTuple):
 def tune(setting: Setting, kinds: list[str]) -> dict[str, Choice]:
     """Chooses each kind of tile in turn, with the earlier choices in place."""
     architecture, choices = triton.architecture(setting.device), {}
-    best = tiles.tiles_for(architecture)
+    best = tile_sizes.tiles_for(architecture)
     for kind in kinds:
-        default = getattr(tiles.default_tiles(architecture), kind)
+        default = getattr(tile_sizes.default_tiles(architecture), kind)
         using = partial(_using, architecture, best, kind)
         workloads, trials = _workloads(setting, kind), []
         for tile in bar(dict.fromkeys([default, *CANDIDATES[kind]]), f"Timing {kind}", "tile"):
@@ -105,11 +105,11 @@ def _breach(
 
 
 @contextlib.contextmanager
-def _using(architecture: str, others: tiles.Tiles, kind: str, tile: Tile) -> Iterator[None]:
-    before = tiles.tiles_for(architecture)
+def _using(architecture: str, others: tile_sizes.Tiles, kind: str, tile: Tile) -> Iterator[None]:
+    before = tile_sizes.tiles_for(architecture)
     changed: dict[str, Any] = {kind: tile}
-    tiles.IN_USE[architecture] = others._replace(**changed)
+    tile_sizes.IN_USE[architecture] = others._replace(**changed)
     try:
         yield
     finally:
-        tiles.IN_USE[architecture] = before
+        tile_sizes.IN_USE[architecture] = before

@@ -22,7 +22,7 @@ MAX_BIAS_STEPS = 2.0**100
 MIN_KEY_SCALE = 2.0**-37
 
 
-class Query(NamedTuple):
+class QueryCodes(NamedTuple):
     codes: Tensor  # int8 [...,H,D]
     weights: Tensor  # int32 [...,H]
     scale: Tensor  # fp32 [...]
@@ -47,12 +47,12 @@ def quantise(values: Tensor, levels: int = 127, min_amax: float = 2.0**-30) -> t
     return codes.where(finite[..., None], 0), divide(amax, levels).where(finite, math.nan)
 
 
-def quantise_query(q: Tensor, weights: Tensor) -> Query:
+def quantise_query(q: Tensor, weights: Tensor) -> QueryCodes:
     """Each head's scale goes into its weight. The weights get as many levels as keep the total within int32."""
     heads, head_dim = q.shape[-2:]
     codes, scales = quantise(q)
     steps, scale = quantise(weights.float() * scales, weight_levels(heads), 2.0**-60)
-    return Query(codes.to(torch.int8), steps.int(), scale * 2.0 ** dropped_bits(head_dim))
+    return QueryCodes(codes.to(torch.int8), steps.int(), scale * 2.0 ** dropped_bits(head_dim))
 
 
 def quantise_bias(q: Tensor, weights: Tensor, bias: Tensor) -> Bias:
@@ -77,7 +77,7 @@ def dropped_bits(head_dim: int) -> int:
     return max(0, max_dot(head_dim).bit_length() - 15)
 
 
-def group_scores(query: Query, bias: Bias | None, heads: slice, codes: Tensor, scales: Tensor) -> Tensor:
+def group_scores(query: QueryCodes, bias: Bias | None, heads: slice, codes: Tensor, scales: Tensor) -> Tensor:
     """What `heads` add to the fp32 scores [T,S], from their keys' codes [S,D] or [T,S,D] and scales [S] or [T,S]."""
     head_dim = codes.shape[-1]
     dots = (query.codes[:, heads].float() @ codes.float().mT).int()

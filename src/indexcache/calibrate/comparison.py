@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from indexcache.calibrate import intervals, retrieval
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
+from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
 from indexcache.calibrate.sweep.run import Letters, sweep
-from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
 from indexcache.protocols import Tokenizer
 
 DEPTH_BANDS = 4

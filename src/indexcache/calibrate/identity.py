@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.checkpoint import fingerprint
 from indexcache.pattern.config import INDEXED_LAYERS_KEY, PATTERN_KEYS
 

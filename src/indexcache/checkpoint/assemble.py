@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from indexcache.checkpoint import budget
 from indexcache.checkpoint.budget import Kind, Need
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.modules import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
 from indexcache.checkpoint.names import Place, find_places
+from indexcache.checkpoint.stand_ins import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
 from indexcache.checkpoint.store import Store
-from indexcache.checkpoint.weights import StoredWeight, on_device
+from indexcache.checkpoint.stored_weights import StoredWeight, on_device
 from indexcache.progress import bar
 
 Sources = dict[str, list[tuple[Place, StoredWeight]]]  # by the model's name for what they make up

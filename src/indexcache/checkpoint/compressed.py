@@ -10,7 +10,7 @@ from torch import Tensor
 from indexcache.cache.weights import Number
 from indexcache.checkpoint.schemes import Scheme, scaled_weight
 from indexcache.checkpoint.shards import Entry
-from indexcache.checkpoint.weights import PackedWeight, Parts, StoredWeight
+from indexcache.checkpoint.stored_weights import PackedWeight, Parts, StoredWeight
 from indexcache.files import require_library
 
 _FORMATS = {"dense", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized", "pack-quantized"}

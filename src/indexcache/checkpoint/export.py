@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from indexcache.checkpoint.modules import StoredLinear
 from indexcache.checkpoint.rewrite import plan_rewrite, write_json
+from indexcache.checkpoint.stand_ins import StoredLinear
 from indexcache.files import new_folder, read_json_object
 from indexcache.hf.layout import find_layout
 from indexcache.hf.training import has_adapter

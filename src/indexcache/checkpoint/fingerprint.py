@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from indexcache.checkpoint.modules import StoredModule, is_streamed
 from indexcache.checkpoint.shards import as_bytes
-from indexcache.checkpoint.weights import StoredWeight
+from indexcache.checkpoint.stand_ins import StoredModule, is_streamed
+from indexcache.checkpoint.stored_weights import StoredWeight
 from indexcache.progress import bar
 
 PREFIX = "sha256:"  # which the sampled fingerprints of older files lack

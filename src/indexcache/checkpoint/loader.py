@@ -8,8 +8,8 @@ import torch
 
 from indexcache.checkpoint import rewrite
 from indexcache.checkpoint.budget import parse_size
-from indexcache.checkpoint.load import load_config, load_model
-from indexcache.checkpoint.modules import stored_modules
+from indexcache.checkpoint.pretrained import load_config, load_model
+from indexcache.checkpoint.stand_ins import stored_modules
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from indexcache.checkpoint import load
-from indexcache.checkpoint.modules import stored_modules
+from indexcache.checkpoint import pretrained
 from indexcache.checkpoint.names import Place, find_places
 from indexcache.checkpoint.schemes import Scheme, scheme_of
 from indexcache.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Entry, read_entries, write_shard
-from indexcache.checkpoint.weights import StoredWeight
+from indexcache.checkpoint.stand_ins import stored_modules
+from indexcache.checkpoint.stored_weights import StoredWeight
 from indexcache.files import new_folder, read_json_object
 from indexcache.protocols import LanguageModel
 
@@ -75,9 +75,9 @@ def plan_rewrite(model: Any, without: Collection[nn.Module] = ()) -> Rewrite | N
     stored = stored_modules(model)
     if (source := _source_of(model)) is None:
         return None
-    source_config = load.load_config(str(source))
-    scheme, entries = scheme_of(load.quantization_keys(source_config)), read_entries(source)
-    stock = load.empty_model(source_config, torch.float32)
+    source_config = pretrained.load_config(str(source))
+    scheme, entries = scheme_of(pretrained.quantization_keys(source_config)), read_entries(source)
+    stock = pretrained.empty_model(source_config, torch.float32)
     config = _with_changes(read_json_object(source / "config.json"), stock.config.to_dict(), model.config.to_dict())
     rewrite = Rewrite(source, scheme, entries, scheme.weights(entries), config)
 
@@ -129,8 +129,8 @@ def _source_of(model: Any) -> Path | None:
         return model.source_folder
     with contextlib.suppress(OSError, ValueError):  # it has gone, or was never in a form that we read
         if name := vars(model).get("name_or_path"):
-            folder = load.download(name, offline=True)
-            scheme_of(load.quantization_keys(load.load_config(str(folder)))).weights(read_entries(folder))
+            folder = pretrained.download(name, offline=True)
+            scheme_of(pretrained.quantization_keys(pretrained.load_config(str(folder)))).weights(read_entries(folder))
             return folder
     return None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from indexcache.cache.weights import Number, QuantizedWeight
 from indexcache.checkpoint.shards import Entry
-from indexcache.checkpoint.weights import Parts, StoredWeight
+from indexcache.checkpoint.stored_weights import Parts, StoredWeight
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _FP4_PAIRS = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)

@@ -7,7 +7,7 @@ import torch
 from indexcache.checkpoint import budget
 from indexcache.checkpoint.assemble import fixed_bytes, kind_of, layer_of
 from indexcache.checkpoint.budget import Kind
-from indexcache.checkpoint.load import quantization_keys
+from indexcache.checkpoint.pretrained import quantization_keys
 from indexcache.checkpoint.schemes import scheme_of
 
 

@@ -9,7 +9,7 @@ import torch
 
 from indexcache.checkpoint.budget import EXPERTS_AHEAD
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.weights import StoredWeight, Weight, on_device
+from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
 

@@ -11,7 +11,7 @@ from typing import Any
 from indexcache.calibrate import data
 from indexcache.calibrate.corpus import read_documents
 from indexcache.cli import corpus, options
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 from indexcache.sample import sample_text
 
 _RANK_TIMEOUT = datetime.timedelta(days=7)  # a rank with one sample fewer waits for a whole sweep of a big model

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from indexcache.cli import calibration, options, text
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 from indexcache.files import require_new_folder, require_writable_file, user_path
 
 
@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     out = require_new_folder(arguments.out).resolve()
     checkpoint = _checkpoint(arguments.checkpoint, out)
     with calibration.job(arguments, arguments.steps * int(os.environ.get("WORLD_SIZE", 1))) as job:
+        from indexcache.calibrate.calibration_model import CalibrationModel
         from indexcache.calibrate.distill.trainer import check_options, distill
-        from indexcache.calibrate.model import CalibrationModel
         from indexcache.calibrate.search.held_out import sample_losses
         from indexcache.checkpoint.export import save_shared
         from indexcache.checkpoint.rewrite import require_room_for_indexers

@@ -7,7 +7,7 @@ from typing import Any
 
 from indexcache.calibrate import data, verdict
 from indexcache.cli import corpus, options, text
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 
 _CHARACTERS_PER_TOKEN = 64  # far above any tokenizer's average; bounds how much text --max-tokens needs
 
@@ -29,9 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     documents = corpus.read(arguments, strip=False) or []
 
+    from indexcache.calibrate.calibration_model import CalibrationModel
     from indexcache.calibrate.comparison import compare_retrieval, default_lengths
-    from indexcache.calibrate.evaluate import evaluate_pattern, windows
-    from indexcache.calibrate.model import CalibrationModel
+    from indexcache.calibrate.text_loss import evaluate_pattern, windows
 
     described = models.describe(arguments)
     content = data.joined(documents, described.tokenizer)

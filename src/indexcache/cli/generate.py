@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexcache.calibrate import verdict
 from indexcache.calibrate.corpus.records import mended
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 from indexcache.cli import options, text
 from indexcache.files import read_stream, read_text
 from indexcache.progress import bar

@@ -84,7 +84,7 @@ def add_dtype(parser: argparse.ArgumentParser, default: str = "auto") -> None:
 def chosen_dtype(arguments: argparse.Namespace, device: str = "cpu") -> "torch.dtype":
     import torch
 
-    from indexcache.checkpoint.load import fastest_dtype
+    from indexcache.checkpoint.pretrained import fastest_dtype
 
     return fastest_dtype(torch.device(device)) if arguments.dtype == "auto" else getattr(torch, arguments.dtype)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from indexcache.calibrate import verdict
 from indexcache.cli import calibration, info, options, pattern, search_plan, text
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 from indexcache.files import require_library, require_writable_file, user_path
 from indexcache.search_result import SearchResult, is_search_file, require_search_output
 
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         search_plan.announce(plan)
 
     with calibration.job(arguments, arguments.samples) as job:
-        from indexcache.calibrate.model import CalibrationModel
+        from indexcache.calibrate.calibration_model import CalibrationModel
         from indexcache.calibrate.search.greedy import Search, paper_passes
         from indexcache.calibrate.search.held_out import assess
 

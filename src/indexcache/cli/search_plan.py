@@ -10,14 +10,14 @@ import tempfile
 from typing import Any
 
 from indexcache.cli import calibration, options, text
-from indexcache.cli import model as models
+from indexcache.cli import model_options as models
 from indexcache.search_result import SearchResult, is_search_file
 
 
 def make(arguments: argparse.Namespace) -> dict[str, Any]:
-    from indexcache.calibrate.model import CalibrationModel
+    from indexcache.calibrate.calibration_model import CalibrationModel
     from indexcache.calibrate.search import estimate, greedy
-    from indexcache.checkpoint.load import empty_model
+    from indexcache.checkpoint.pretrained import empty_model
     from indexcache.checkpoint.sizes import estimate_sizes
 
     described, device = models.describe(arguments), options.chosen_device(arguments)

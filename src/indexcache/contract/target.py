@@ -62,7 +62,8 @@ def case(function: Case) -> Case:
         torch.manual_seed(0)
         function(target)
 
-    CASES[f"{function.__module__.rpartition('.')[2]}.{function.__name__}"] = seeded
+    topic = function.__module__.rpartition(".")[2].removesuffix("_cases")
+    CASES[f"{topic}.{function.__name__}"] = seeded
     return function
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from indexcache.attention.rope import Rope
-from indexcache.checkpoint import load
+from indexcache.checkpoint import pretrained
 from indexcache.convert import llama
 from indexcache.files import new_folder, require_new_folder, user_path
 from indexcache.progress import bar
@@ -41,12 +41,12 @@ def convert(source: str, out: Path, top_k: int) -> Conversion:
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
     out = require_new_folder(out)
-    config = load.load_config(source)
+    config = pretrained.load_config(source)
     _check_convertible(config)
-    model = load.load_model(source, None, config)
+    model = pretrained.load_model(source, None, config)
     dtype = model.dtype if model.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold the constants
     model = model.float()
-    tokenizer = load.load_tokenizer(source, config) if load.has_tokenizer(source) else None
+    tokenizer = pretrained.load_tokenizer(source, config) if pretrained.has_tokenizer(source) else None
     tokens = _sample_tokens(config, tokenizer)
 
     with new_folder(out) as folder:
@@ -95,7 +95,7 @@ def _write(model: LanguageModel, tokens: Tensor, folder: Path, dtype: torch.dtyp
 
     config, layers = model.config, model.model.layers
     heads, head_dim = config.num_attention_heads, layers[0].self_attn.head_dim
-    sizes = llama.Sizes(config.hidden_size, heads, config.num_key_value_heads, head_dim)
+    sizes = llama.LlamaSizes(config.hidden_size, heads, config.num_key_value_heads, head_dim)
     weights = {name: x.to(dtype) for name, x in model.state_dict().items() if ".self_attn." not in name}
     is_tied = model.lm_head.weight is model.model.embed_tokens.weight
     if is_tied:
@@ -133,5 +133,5 @@ def _write(model: LanguageModel, tokens: Tensor, folder: Path, dtype: torch.dtyp
 
 
 def _logit_error(folder: Path, tokens: Tensor, expected: Tensor) -> float:
-    config = load.load_config(str(folder), index_topk=tokens.shape[1])
-    return float((load.load_model(str(folder), torch.float32, config)(tokens).logits - expected).abs().max())
+    config = pretrained.load_config(str(folder), index_topk=tokens.shape[1])
+    return float((pretrained.load_model(str(folder), torch.float32, config)(tokens).logits - expected).abs().max())

@@ -29,7 +29,7 @@ _SPARE = 16
 
 
 @dataclass(frozen=True)
-class Sizes:
+class LlamaSizes:
     width: int
     heads: int
     groups: int
@@ -53,7 +53,7 @@ class Sizes:
         return round(self.head_dim * self.query_gain**2) - self.keys
 
 
-def config_keys(sizes: Sizes, rotary_emb: Any, max_positions: int) -> dict[str, Any]:
+def config_keys(sizes: LlamaSizes, rotary_emb: Any, max_positions: int) -> dict[str, Any]:
     """The GLM-5 config keys that describe the rewritten attention."""
     factors = _reciprocal(rotary_emb.inv_freq.float()).tolist() * sizes.groups
     return {
@@ -80,7 +80,7 @@ def config_keys(sizes: Sizes, rotary_emb: Any, max_positions: int) -> dict[str, 
     }
 
 
-def attention_weights(attention: AttentionModule, sizes: Sizes, inputs: Tensor, rope: Rope) -> dict[str, Tensor]:
+def attention_weights(attention: AttentionModule, sizes: LlamaSizes, inputs: Tensor, rope: Rope) -> dict[str, Tensor]:
     """The weights of the rewritten attention. The indexer is fitted on `inputs` [T,width], at the given angles."""
     heads, head_dim = sizes.heads, sizes.head_dim
     q_rank, kv_rank = _with_constants(sizes.width), _with_constants(sizes.keys)
@@ -128,7 +128,7 @@ def attention_weights(attention: AttentionModule, sizes: Sizes, inputs: Tensor, 
     }
 
 
-def _mean_logits(attention: AttentionModule, sizes: Sizes, inputs: Tensor, rope: Rope) -> Tensor:
+def _mean_logits(attention: AttentionModule, sizes: LlamaSizes, inputs: Tensor, rope: Rope) -> Tensor:
     """[T,heads]: the mean of each query's logits over the keys that it sees."""
     q, k = (
         rotate(projection(inputs).unflatten(-1, (-1, sizes.head_dim)), rope, interleaved=False)

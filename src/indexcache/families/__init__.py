@@ -1,11 +1,11 @@
 """The registry of model families. Each file here states what is particular to one, and none imports torch."""
 
 from indexcache.families.axk2 import AXK2
-from indexcache.families.base import ConfigKeys, Family
+from indexcache.families.base_family import ConfigKeys, Family
 from indexcache.families.deepseek_v4 import DeepseekV4
 from indexcache.families.deepseek_v32 import DeepseekV32
 from indexcache.families.deepseek_v41 import DeepseekV41
-from indexcache.families.dense import Dense
+from indexcache.families.dense_family import Dense
 from indexcache.families.dots3_note import Dots3Note
 from indexcache.families.glm5_next import Glm5Next
 from indexcache.families.glm_moe_dsa import GlmMoeDsa

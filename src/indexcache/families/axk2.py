@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from indexcache.families.latent import LatentFamily
+from indexcache.families.latent_family import LatentFamily
 
 if TYPE_CHECKING:
     from torch import Tensor

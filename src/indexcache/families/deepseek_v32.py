@@ -1,6 +1,6 @@
 """DeepSeek-V3.2: the indexer's rotary pairs are half a row apart."""
 
-from indexcache.families.latent import LatentFamily
+from indexcache.families.latent_family import LatentFamily
 
 
 class DeepseekV32(LatentFamily):

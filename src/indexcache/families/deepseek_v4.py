@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from indexcache.families.base import ConfigKeys, Family, layers_where
+from indexcache.families.base_family import ConfigKeys, Family, layers_where
 
 if TYPE_CHECKING:
     from indexcache.protocols import AttentionModule, Config, IndexerModule

@@ -1,6 +1,6 @@
 """DeepSeek-V4.1. transformers has no such model, so only its configs are read."""
 
-from indexcache.families.base import ConfigKeys, Family, listed
+from indexcache.families.base_family import ConfigKeys, Family, listed
 
 _SOURCES = "index_source_layer_ids"
 

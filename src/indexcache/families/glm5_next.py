@@ -1,6 +1,6 @@
 """GLM-5-Next: no RoPE, linear-attention layers between the indexed ones, and indexer keys that pool several tokens."""
 
-from indexcache.families.latent import LatentFamily
+from indexcache.families.latent_family import LatentFamily
 
 
 class Glm5Next(LatentFamily):

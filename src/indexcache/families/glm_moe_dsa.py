@@ -1,6 +1,6 @@
 """GLM-5, 5.1 and 5.2."""
 
-from indexcache.families.latent import LatentFamily
+from indexcache.families.latent_family import LatentFamily
 
 
 class GlmMoeDsa(LatentFamily):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from indexcache.families.base import ConfigKeys
-from indexcache.families.grouped import GroupedFamily
+from indexcache.families.base_family import ConfigKeys
+from indexcache.families.grouped_family import GroupedFamily
 
 if TYPE_CHECKING:
     from indexcache.protocols import Config, GroupedModule, IndexerModule

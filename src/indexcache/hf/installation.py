@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options
 from indexcache.attention.sharing import ForwardPass
-from indexcache.hf.layers.base import PASS, refuse_output_attentions
-from indexcache.hf.layout import Layout, find_layout
+from indexcache.hf.dsa.base_adapter import PASS, refuse_output_attentions
+from indexcache.hf.fast_cpu.replacements import replace_modules
+from indexcache.hf.layout import ModelLayout, find_layout
 from indexcache.hf.masks import MaskInputs
-from indexcache.hf.modules import replace_modules
 from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.hf.packing import Packing, find_packing
 from indexcache.hf.training import STEP, LossLog, TrainingStep, language_model
@@ -54,7 +54,7 @@ class Patch:
 
 
 class Installation:
-    layout: Layout
+    layout: ModelLayout
     pattern: Pattern
     options: Options
     plans: dict[AttentionModule, LayerPlan]
@@ -77,7 +77,7 @@ class Installation:
         return threading.get_ident() in self._hook_factories
 
     def apply(
-        self, model: Any, layout: Layout, pattern: Pattern, options: Options, plans: dict[Any, LayerPlan]
+        self, model: Any, layout: ModelLayout, pattern: Pattern, options: Options, plans: dict[Any, LayerPlan]
     ) -> None:
         self.layout, self.options, self.plans = layout, options, plans
         self.pattern = placed(pattern, layout.layers) if layout.indexed else pattern
@@ -234,7 +234,7 @@ class Installation:
         return write(twin, *args, **kwargs)
 
 
-def install(model: nn.Module, layout: Layout, pattern: Pattern, options: Options) -> Installation:
+def install(model: nn.Module, layout: ModelLayout, pattern: Pattern, options: Options) -> Installation:
     """Patches the model, in place of any earlier patch. One that is refused is left as it was."""
     plans = layout.plan(pattern, options)
     if options.indexer_loss:
@@ -247,7 +247,7 @@ def install(model: nn.Module, layout: Layout, pattern: Pattern, options: Options
     return installation
 
 
-def existing_installation(layout: Layout) -> Installation | None:
+def existing_installation(layout: ModelLayout) -> Installation | None:
     return vars(layout.stack[0]).get(_ATTRIBUTE)
 
 
@@ -274,7 +274,7 @@ def _find_positions(current: ForwardPass, masks: object) -> None:
         current.positions(counts, 1)
 
 
-def _holds(module: Any, layout: Layout) -> bool:
+def _holds(module: Any, layout: ModelLayout) -> bool:
     """Whether the module is a transformers model around the decoder, unlike a vision tower or an adapter's wrapper."""
     from transformers import PreTrainedModel
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from indexcache import families
 from indexcache.attention.plan import LayerPlan, Options, sources
-from indexcache.families.base import Family
-from indexcache.hf.layers import adapter_for
-from indexcache.hf.layers.base import Adapter
+from indexcache.families.base_family import Family
+from indexcache.hf.dsa import adapter_for
+from indexcache.hf.dsa.base_adapter import Adapter
 from indexcache.hf.provenance import Provenance
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern.config import Layers
@@ -23,7 +23,7 @@ _RANDOM_WEIGHTS = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelLayout:
     family: Family
     config: Config
     decoder: Decoder | None  # None for layers on their own
@@ -90,7 +90,7 @@ class Layout:
         return {attention.layer_idx: fault(attention) for attention in self.indexed}
 
 
-def find_layout(model: object) -> Layout:
+def find_layout(model: object) -> ModelLayout:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
     modules: list[Any] = list(model.modules())
@@ -114,7 +114,7 @@ def find_layout(model: object) -> Layout:
         raise ValueError(f"this {first.config.model_type} model has no layer {lacks}")
     source = next((name for module in modules if (name := vars(module).get("name_or_path"))), "")
     standalone = [module for module in found if module not in stack]
-    return Layout(family, first.config, decoder, stack, standalone, source)
+    return ModelLayout(family, first.config, decoder, stack, standalone, source)
 
 
 def _family_of(module: nn.Module) -> Family | None:

@@ -8,8 +8,8 @@ from torch import nn
 from indexcache import backends
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Patch, install
-from indexcache.hf.layout import Layout, find_layout
-from indexcache.hf.options import checked_options, with_indexer_loss
+from indexcache.hf.layout import ModelLayout, find_layout
+from indexcache.hf.patch_options import checked_options, with_indexer_loss
 from indexcache.pattern import Pattern
 from indexcache.pattern import config as config_keys
 
@@ -61,7 +61,7 @@ def patch(
     return install(model, layout, config_pattern(layout) if pattern is None else Pattern(pattern), options).handle
 
 
-def config_pattern(layout: Layout) -> Pattern:
+def config_pattern(layout: ModelLayout) -> Pattern:
     if not layout.indexed:
         return Pattern("F")
     keys = config_keys.read_config(layout.config)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.attention.sharing import ForwardPass
+from indexcache.hf.dsa.base_adapter import PASS
 from indexcache.hf.installation import Installation, installation_of
-from indexcache.hf.layers.base import PASS
-from indexcache.hf.layout import Layout
+from indexcache.hf.layout import ModelLayout
 from indexcache.protocols import Cache
 
 
@@ -85,7 +85,7 @@ def run_stage(
     return type(view).forward(view, input_ids=input_ids, **{**kwargs, "use_cache": False, PASS: current})[0]
 
 
-def why_inseparable(layout: Layout, layers: range) -> str | None:
+def why_inseparable(layout: ModelLayout, layers: range) -> str | None:
     """Why these layers need more from earlier ones than their hidden states and indices, if they do."""
     for layer in layers:
         if (owner := layout.family.kv_source(layout.config, layer)) not in layers:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from indexcache.attention.hooks import Hook
 from indexcache.attention.indexer_loss import IndexerLoss
 from indexcache.attention.plan import LayerPlan, Options, teachers
-from indexcache.hf.layout import Layout
+from indexcache.hf.layout import ModelLayout
 from indexcache.protocols import AttentionModule
 
 STEP = "indexcache_training_step"  # the keyword under which a TrainingStep travels from the model to its decoder
@@ -36,7 +36,7 @@ class LossLog:
 class TrainingStep:
     """One call of a model in training mode."""
 
-    def __init__(self, layout: Layout, plans: dict[AttentionModule, LayerPlan], options: Options) -> None:
+    def __init__(self, layout: ModelLayout, plans: dict[AttentionModule, LayerPlan], options: Options) -> None:
         self._layout, self._options = layout, options
         self._plans = {attention: plans[attention] for attention in layout.indexed}
         self._labelled: Tensor | None = None
@@ -103,7 +103,7 @@ class TrainingStep:
             )
 
 
-def language_model(model: nn.Module, layout: Layout) -> nn.Module:
+def language_model(model: nn.Module, layout: ModelLayout) -> nn.Module:
     """The outermost transformers model with a head, which is where a loss is made. Raises if it has no indexers."""
     from transformers import PreTrainedModel
 
@@ -114,7 +114,7 @@ def language_model(model: nn.Module, layout: Layout) -> nn.Module:
     raise ValueError("indexer_loss needs a whole model with a language-model head; load it with AutoModelForCausalLM")
 
 
-def require_indexer_weights(layout: Layout) -> None:
+def require_indexer_weights(layout: ModelLayout) -> None:
     indexers: list[Any] = [x for x in map(layout.family.indexer, layout.indexed) if x is not None]
     parts = [part for indexer in indexers for part in indexer.modules()]
     if layout.indexed and not any(isinstance(part, nn.Linear) or list(part.parameters()) for part in parts):

@@ -12,13 +12,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from indexcache.ops import arguments, attention, autograd, indexing, linear, paged
+from indexcache.ops import arguments, attention, autograd, indexer_ops, linear, paged
 from indexcache.ops.library import can_skip_dispatcher
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
 __all__ = ["PagedCache", "causal_ends", "hadamard", "index_scores", "select", "sparse_attention", "topk", "write_cache"]
 
-indexing.register()
+indexer_ops.register()
 attention.register()
 autograd.register()
 paged.register()
@@ -71,7 +71,7 @@ def index_scores(
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, backend, table, requests, format, int8, bias, candidates
     if can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True):
-        return indexing.IndexScores(*call).run()
+        return indexer_ops.IndexScores(*call).run()
     return _ops.index_scores.default(*call)
 
 
@@ -104,7 +104,7 @@ def topk(
         arguments.out(out, (*scores.shape[:-1], top_k), scores)
     call = scores, starts, ends, *selection, arguments.backend(backend)
     is_direct = can_skip_dispatcher(scores, starts, ends, or_cuda=True)
-    indices = indexing.Topk(*call).run() if is_direct else _ops.topk.default(*call)
+    indices = indexer_ops.Topk(*call).run() if is_direct else _ops.topk.default(*call)
     return indices if out is None else out.copy_(indices)
 
 
@@ -147,7 +147,7 @@ def select(
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, *selection, backend, table, requests, format, int8, bias, candidates
     is_direct = can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True)
-    indices = indexing.Select(*call).run() if is_direct else _ops.select.default(*call)
+    indices = indexer_ops.Select(*call).run() if is_direct else _ops.select.default(*call)
     return indices if out is None else out.copy_(indices)
 
 

@@ -10,7 +10,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from indexcache.ops import backward, teacher
 from indexcache.ops.attention import SparseAttention
-from indexcache.ops.indexing import IndexScores
+from indexcache.ops.indexer_ops import IndexScores
 from indexcache.ops.library import LIBRARY
 
 _ops = torch.ops.indexcache

@@ -15,7 +15,7 @@ from indexcache.backends import cpu_backward, fallback, gradients
 from indexcache.backends.gates import Work
 from indexcache.backends.gradients import AttentionGradients, Kernels, Outputs
 from indexcache.backends.interface import Attention, BuildError, Indexer
-from indexcache.backends.triton import backward as triton_backward
+from indexcache.backends.triton import backward_entry as triton_backward
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.library import batched, batched_or_none, define

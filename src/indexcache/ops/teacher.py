@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.backends import cpu_backward, teacher
+from indexcache.backends import cpu_backward, teacher_reference
 from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
@@ -62,5 +62,5 @@ class AttentionWeights(NamedTuple):
         kernels = own_kernels(self.backend, q.device, Work(("backward",), indices.shape[-1], q.shape[1]))
         if not out.numel() or attention.keys.is_empty:
             return out.zero_()
-        (cpu_backward if kernels is cpu_backward else teacher).attention_weights(attention, weights)
+        (cpu_backward if kernels is cpu_backward else teacher_reference).attention_weights(attention, weights)
         return out

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from indexcache import families
-from indexcache.families.base import ConfigKeys, listed
+from indexcache.families.base_family import ConfigKeys, listed
 from indexcache.files import read_json_object
 from indexcache.pattern import letters as spelling
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.backends.blocks import fill_scores, select_in_blocks
 from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer
 from indexcache.backends.native import DTYPES
+from indexcache.backends.scoring_blocks import fill_scores, select_in_blocks
 from indexcache.backends.tiles import row_blocks
 from indexcache.cache import int8
 from indexcache.cache.formats import FORMATS

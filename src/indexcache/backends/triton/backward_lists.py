@@ -29,7 +29,7 @@ TILES = {torch.bfloat16: (128, 64, 64), torch.float32: (64, 32, 32)}
 ROWS_ADDED_TOGETHER = 8
 
 
-class Layout(NamedTuple):
+class BackwardTiling(NamedTuple):
     """How a call is cut into tiles. They fit the registers and shared memory; none has been timed on a GPU."""
 
     architecture: str
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     width: int
 
     @classmethod
-    def choose(cls, architecture: str, operand: torch.dtype, heads: int, groups: int) -> "Layout":
+    def choose(cls, architecture: str, operand: torch.dtype, heads: int, groups: int) -> "BackwardTiling":
         """fp16 is multiplied as fp32, since the gradient of a logit is often too small for it."""
         operand = torch.bfloat16 if operand == torch.bfloat16 else torch.float32
         keys, block_heads, width = TILES[operand]
@@ -77,7 +77,7 @@ class Weighted(NamedTuple):
 
 
 class Lists:
-    def __init__(self, layout: Layout, positions: Tensor) -> None:
+    def __init__(self, layout: BackwardTiling, positions: Tensor) -> None:
         """`positions` is [T,G,K] or [T,1,K], with -1 for an entry that does not count."""
         self.layout, self.queries = layout, len(positions)
         self.readers, self.tiles = self.queries * layout.groups, math.ceil(positions.shape[-1] / layout.keys)

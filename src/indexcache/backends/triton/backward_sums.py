@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from indexcache.backends.triton.backward_weights import load_rows
-from indexcache.backends.triton.keys import load_columns
-from indexcache.backends.triton.numbers import convert, dot
+from indexcache.backends.triton.conversions import convert, dot
+from indexcache.backends.triton.key_loads import load_columns
 
 
 @triton.jit(do_not_specialize=["tiles"])

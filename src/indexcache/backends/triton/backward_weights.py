@@ -8,8 +8,8 @@ backward_lists.py describes the tensors.
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.keys import load_columns
-from indexcache.backends.triton.numbers import convert, dot
+from indexcache.backends.triton.conversions import convert, dot
+from indexcache.backends.triton.key_loads import load_columns
 
 
 @triton.jit(do_not_specialize=["tiles"])

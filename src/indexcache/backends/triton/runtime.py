@@ -84,7 +84,7 @@ def growing_rows(tensor: Tensor) -> Arguments:
     return (tensor, column), batch, query
 
 
-class Layout(NamedTuple):
+class KeyLayout(NamedTuple):
     """What a kernel is compiled for, of its keys."""
 
     groups: int
@@ -93,7 +93,7 @@ class Layout(NamedTuple):
     page: int  # PAGE: a page's tokens if they are an engine's usual number, and otherwise 0
 
 
-def cache_arguments(keys: Keys) -> tuple[Layout, Arguments]:
+def cache_arguments(keys: Keys) -> tuple[KeyLayout, Arguments]:
     """The layout, and the kernels' `requests`, `pages`, `table`, `table_stride` and `length`, as keys.py reads them."""
     pages, table, requests, format = keys
     count, tokens, layout, strides = _describe_pages(pages.shape, pages.stride(), format, table is not None)
@@ -104,7 +104,7 @@ def cache_arguments(keys: Keys) -> tuple[Layout, Arguments]:
     return layout, (strided(requests), (pages, *strides), lookup, row_stride, width * tokens)
 
 
-def pages_argument(pages: Tensor, format: str | None = None) -> tuple[Layout, Arguments]:
+def pages_argument(pages: Tensor, format: str | None = None) -> tuple[KeyLayout, Arguments]:
     """The layout, and the kernels' `pages` alone."""
     _, _, layout, strides = _describe_pages(pages.shape, pages.stride(), format, False)
     return layout, (pages, *strides)
@@ -113,15 +113,15 @@ def pages_argument(pages: Tensor, format: str | None = None) -> tuple[Layout, Ar
 @functools.lru_cache(256)
 def _describe_pages(
     shape: torch.Size, strides: tuple[int, ...], format: str | None, has_table: bool
-) -> tuple[int, int, Layout, tuple[int, ...]]:
+) -> tuple[int, int, KeyLayout, tuple[int, ...]]:
     """Their number, their tokens, their layout and their four strides."""
     count, tokens = shape[:2]
     page = tokens if has_table and tokens <= _MAX_FIXED_PAGE and tokens.bit_count() == 1 else 0
     if format is not None:
         scale_bytes = FORMATS[format].scale_bytes(FORMATS[format].head_dim(shape[2]))
-        return count, tokens, Layout(1, format, scale_bytes, page), (strides[0], shape[2] - scale_bytes, 0, 1)
+        return count, tokens, KeyLayout(1, format, scale_bytes, page), (strides[0], shape[2] - scale_bytes, 0, 1)
     groups, group_stride = (shape[2], strides[2]) if len(shape) == 4 else (1, 0)
-    return count, tokens, Layout(groups, None, 0, page), (strides[0], strides[1], group_stride, strides[-1])
+    return count, tokens, KeyLayout(groups, None, 0, page), (strides[0], strides[1], group_stride, strides[-1])
 
 
 def power_of_two(size: int, minimum: int = 16) -> int:

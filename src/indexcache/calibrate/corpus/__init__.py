@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from indexcache.calibrate.corpus import formats
+from indexcache.calibrate.corpus import file_kinds
 from indexcache.calibrate.corpus.records import Document, document_of
 from indexcache.files import require_library, user_path
 
@@ -20,14 +20,14 @@ def read_documents(paths: Sequence[str], column: str | None = None, *, strip: bo
     named = [user_path(path) for path in paths]
     files = [file for path in named for file in _files(path)]
     for file in files:
-        formats.require_reader(file)
-    if column is not None and not any(map(formats.holds_records, files)):
+        file_kinds.require_reader(file)
+    if column is not None and not any(map(file_kinds.holds_records, files)):
         warnings.warn(f"{', '.join(paths)} is read as plain text, to which --text-column does not apply", stacklevel=1)
 
     documents: list[Document] = []
-    reader = formats.Reader(column)
+    reader = file_kinds.Reader(column)
     for file in files:
-        if formats.holds_records(file):
+        if file_kinds.holds_records(file):
             documents += _record_documents(reader, file, is_named=file in named)
         elif (text := reader.text(file)).strip():
             documents.append(text.strip() if strip else text)
@@ -38,7 +38,7 @@ def read_documents(paths: Sequence[str], column: str | None = None, *, strip: bo
 
 def read_dataset(name: str, column: str | None = None) -> list[Document]:
     """The start of the training split of a Hugging Face dataset, named as NAME or NAME:CONFIG."""
-    require_library("datasets", "--dataset", formats.EXTRA)
+    require_library("datasets", "--dataset", file_kinds.EXTRA)
     source, *config = name.split(":", 1)
     source = str(user_path(source)) if source.startswith("~") else source
     rows = importlib.import_module("datasets").load_dataset(source, *config, split="train", streaming=True)
@@ -58,21 +58,21 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    files = sorted(file for file in visible if formats.suffix(file) in formats.SUFFIXES and file.is_file())
+    files = sorted(file for file in visible if file_kinds.suffix(file) in file_kinds.SUFFIXES and file.is_file())
     if not files:
-        raise ValueError(f"{path} holds no {', '.join(formats.SUFFIXES)} files")
+        raise ValueError(f"{path} holds no {', '.join(file_kinds.SUFFIXES)} files")
     return files
 
 
-def _record_documents(reader: formats.Reader, file: Path, is_named: bool) -> list[Document]:
+def _record_documents(reader: file_kinds.Reader, file: Path, is_named: bool) -> list[Document]:
     documents = []
     try:
         for place, record in reader.records(file):
             documents.append(document_of(record, f"{file}, {place}", reader.column))
-    except formats.TooMuchText:
+    except file_kinds.TooMuchText:
         raise
     except ValueError as error:
-        if is_named or documents or formats.suffix(file) != ".json":
+        if is_named or documents or file_kinds.suffix(file) != ".json":
             raise
         # Folders of text often have their metadata in .json files.
         warnings.warn(f"a .json file is left out: {error}", stacklevel=1)

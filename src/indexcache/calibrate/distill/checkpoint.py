@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from indexcache.calibrate import identity as identities
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.distill.optimizer import TrainingState
 from indexcache.calibrate.identity import Identity
-from indexcache.calibrate.model import CalibrationModel
 from indexcache.files import replaced_file, safetensors_metadata
 
 FORMAT = "indexcache.distillation"

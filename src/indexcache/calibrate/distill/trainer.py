@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import teachers
 from indexcache.attention.sharing import ForwardPass
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.distill.checkpoint import TRAINED, Checkpoint
 from indexcache.calibrate.distill.optimizer import Optimizer, TrainingState
-from indexcache.calibrate.distill.step import DistillationStep, ScaleFit
+from indexcache.calibrate.distill.passes import DistillationStep, ScaleFit
 from indexcache.calibrate.identity import identify
-from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.checkpoint.export import save_shared
 from indexcache.checkpoint.fingerprint import fingerprint
-from indexcache.checkpoint.modules import make_trainable, stored_modules
+from indexcache.checkpoint.stand_ins import make_trainable, stored_modules
 from indexcache.files import require_writable_file
 from indexcache.hf.installation import Installation
 from indexcache.hf.layout import find_layout

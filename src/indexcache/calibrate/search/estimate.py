@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.search import schedule
-from indexcache.calibrate.sweep.sizes import group_size, lane_counts
+from indexcache.calibrate.sweep.lanes import group_size, lane_counts
 from indexcache.checkpoint.budget import Kind
 from indexcache.checkpoint.sizes import Sizes
 from indexcache.search_result import SearchResult

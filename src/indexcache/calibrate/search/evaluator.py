@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.sweep.run import sweep
 

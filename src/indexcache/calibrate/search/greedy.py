@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.calibrate import identity as identities
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.search import schedule
 from indexcache.calibrate.search.evaluator import PatternEvaluator
-from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY, lane_counts
+from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY, lane_counts
 from indexcache.checkpoint.fingerprint import digest_of
 from indexcache.files import require_writable_file
 from indexcache.ops import arguments

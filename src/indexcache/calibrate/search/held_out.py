@@ -13,12 +13,12 @@ from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import Indexing
 from indexcache.attention.sharing import ForwardPass
 from indexcache.calibrate import intervals
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.comparison import compare_retrieval, default_lengths
 from indexcache.calibrate.data import spread
-from indexcache.calibrate.model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
+from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
 from indexcache.calibrate.sweep.run import Letters, sweep
-from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY
 from indexcache.hf.stages import run_stage
 from indexcache.protocols import Tokenizer
 from indexcache.search_result import SearchResult

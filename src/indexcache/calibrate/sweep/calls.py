@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from indexcache.hf.layout import Layout
+from indexcache.hf.layout import ModelLayout
 
 
 class LayerCall(NamedTuple):
@@ -16,7 +16,7 @@ class LayerCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def capture_calls(layout: Layout, tokens: Tensor) -> tuple[Tensor, list[LayerCall]]:
+def capture_calls(layout: ModelLayout, tokens: Tensor) -> tuple[Tensor, list[LayerCall]]:
     """What enters the first layer, and each layer's other arguments. No layer runs."""
     calls: list[LayerCall] = []
     entering: list[Tensor] = []
@@ -30,7 +30,7 @@ def capture_calls(layout: Layout, tokens: Tensor) -> tuple[Tensor, list[LayerCal
     return entering[0], calls
 
 
-def final_states(layout: Layout, tokens: Tensor, hidden: Tensor) -> Tensor:
+def final_states(layout: ModelLayout, tokens: Tensor, hidden: Tensor) -> Tensor:
     """The decoder's output, if `hidden` is that of its last layer."""
     # Only the shape, dtype and device of the embeddings matter, so none are read.
     embeddings = Function(lambda *args, **kwargs: hidden.flatten(2)[..., :1])
@@ -59,15 +59,15 @@ def replaced(parent: Any, **children: nn.Module) -> Iterator[None]:
             setattr(parent, name, child)
 
 
-def _layers(layout: Layout, forward: Any) -> nn.ModuleList:
+def _layers(layout: ModelLayout, forward: Any) -> nn.ModuleList:
     return nn.ModuleList([Function(forward)] * layout.config.num_hidden_layers)
 
 
-def _as_layer_output(layout: Layout, hidden: Tensor) -> Tensor | tuple[Tensor, None]:
+def _as_layer_output(layout: ModelLayout, hidden: Tensor) -> Tensor | tuple[Tensor, None]:
     return (hidden, None) if layout.family.returns_indices else hidden
 
 
-def _run_decoder(layout: Layout, tokens: Tensor, **parts: nn.Module) -> Tensor:
+def _run_decoder(layout: ModelLayout, tokens: Tensor, **parts: nn.Module) -> Tensor:
     assert layout.decoder is not None
     with replaced(layout.decoder, **parts):
         return layout.decoder(input_ids=tokens, use_cache=False)[0]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from indexcache.attention.sharing import ForwardPass
-from indexcache.calibrate.model import CalibrationModel
+from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.sweep.calls import LayerCall, capture_calls, final_states
-from indexcache.calibrate.sweep.sizes import DEFAULT_MEMORY, group_size
+from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY, group_size
 from indexcache.calibrate.sweep.stash import Stash, Stashed
 from indexcache.calibrate.sweep.together import rereads_experts, run_together
-from indexcache.hf.layers.base import PASS
+from indexcache.hf.dsa.base_adapter import PASS
 from indexcache.progress import bar
 
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from indexcache.calibrate.sweep.calls import Function, replaced
-from indexcache.checkpoint.modules import Routed, StoredExperts, stored_modules
+from indexcache.checkpoint.stand_ins import Routed, StoredExperts, stored_modules
 
 _T = TypeVar("_T")
 

@@ -11,12 +11,12 @@ from indexcache import ops
 from indexcache.attention import own_keys
 from indexcache.attention.indexing import IndexerQuery
 from indexcache.attention.plan import LayerPlan
-from indexcache.engines.vllm.caches import Cache
 from indexcache.engines.vllm.key_means import KeyMeans
+from indexcache.engines.vllm.paged_caches import LayerCache
 from indexcache.engines.vllm.step import Step
 
 
-class GroupedCache(Cache):
+class GroupedCache(LayerCache):
     """A page holds its tokens' keys and then their values, if any, so that scoring reads no values."""
 
     parts: tuple[Tensor, ...]  # each [N,P,G,D]

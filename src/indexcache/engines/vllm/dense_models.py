@@ -10,7 +10,7 @@ from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from indexcache.engines.vllm import settings
 from indexcache.engines.vllm.dense_attention import DenseAttention
-from indexcache.engines.vllm.stages import Stage
+from indexcache.engines.vllm.pipeline import PipelineStage
 
 
 class _Selecting(nn.Module):
@@ -26,7 +26,7 @@ class _Selecting(nn.Module):
         for layer in range(self.model.start_layer, self.model.end_layer):
             block = self.model.layers[layer].self_attn
             block.attn = DenseAttention(vllm_config, block.attn, plans[layer], indices, scale=block.scaling)
-        self._stage = Stage(self.model, plans, indices)
+        self._stage = PipelineStage(self.model, plans, indices)
         self.make_empty_intermediate_tensors = self._stage.receive_buffers
 
     def forward(

@@ -8,7 +8,7 @@ from torch.nn import functional
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from indexcache.engines.vllm.stored import Stored
-from indexcache.engines.vllm.weights import Weights
+from indexcache.engines.vllm.weight_loading import Weights
 from indexcache.ops.linear import linear
 
 

@@ -11,10 +11,10 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 from vllm.model_executor.models.utils import extract_layer_index
 
 from indexcache.engines.vllm import patches, settings
-from indexcache.engines.vllm.attention import Attention, Common
+from indexcache.engines.vllm.dsa_attention import Common, DsaAttention
 from indexcache.engines.vllm.feed_forward import FeedForward
-from indexcache.engines.vllm.stages import Stage
-from indexcache.engines.vllm.weights import NamedTensors
+from indexcache.engines.vllm.pipeline import PipelineStage
+from indexcache.engines.vllm.weight_loading import NamedTensors
 
 
 class SparseForCausalLM(DeepseekV2ForCausalLM):  # type: ignore[misc]
@@ -25,7 +25,7 @@ class SparseForCausalLM(DeepseekV2ForCausalLM):  # type: ignore[misc]
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         common.weights.require(self)
         indices = self.model.layers[self.model.start_layer].self_attn.topk_indices_buffer
-        self._common, self._stage = common, Stage(self.model, common.plans, indices)
+        self._common, self._stage = common, PipelineStage(self.model, common.plans, indices)
         self.make_empty_intermediate_tensors = self._stage.receive_buffers
 
     def forward(
@@ -72,7 +72,7 @@ def _our_parts(common: Common, config: Any) -> contextlib.AbstractContextManager
         is_mixture = kinds[layer] == "sparse" if layer < len(kinds) else is_mixture
         return FeedForward(common.weights, config, prefix, is_mixture=is_mixture)
 
-    builders: dict[str, Callable[..., Any]] = {"DeepseekV2MLAAttention": partial(Attention, common)}
+    builders: dict[str, Callable[..., Any]] = {"DeepseekV2MLAAttention": partial(DsaAttention, common)}
     if common.weights.uses_our_layers:
         builders |= {"DeepseekV2MLP": partial(feed_forward, False), "DeepseekV2MoE": partial(feed_forward, True)}
     return patches.building_with(**builders)

@@ -8,7 +8,7 @@ import torch
 from indexcache import families
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, kept_by_default, sources
 from indexcache.engines.vllm import DENSE_MODELS, MODELS
-from indexcache.engines.vllm.rope import rope_scaling
+from indexcache.engines.vllm.scaled_rope import rope_scaling
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import PATTERN_KEYS, Layers, read_config, read_letters
 from indexcache.pattern.letters import check_count

@@ -14,7 +14,7 @@ from torch import Tensor
 from indexcache.cache.weights import QuantizedWeight
 from indexcache.checkpoint.schemes import Scheme
 from indexcache.checkpoint.shards import Entry
-from indexcache.checkpoint.weights import PackedWeight, Weight, multiply, values_of
+from indexcache.checkpoint.stored_weights import PackedWeight, Weight, multiply, values_of
 
 CODES = ("weight", "weight_packed")  # a matrix is stored as one or the other
 SCALES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")  # and its scales under any one of these
@@ -79,7 +79,7 @@ class _Held(Entry):
         return self.part
 
 
-class Linear(Stored):
+class ShardedLinear(Stored):
     """A rank's part of a linear layer, which stays quantised. The caller sums the outputs of split columns."""
 
     weight: Weight

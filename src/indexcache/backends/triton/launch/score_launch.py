@@ -1,0 +1,115 @@
+"""Launching the scoring kernels."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from indexcache.backends import scoring_blocks
+from indexcache.backends.interface import Indexer
+from indexcache.backends.triton import runtime, score_kernels
+from indexcache.backends.triton.launch.row_launch import quantise_queries
+from indexcache.backends.triton.runtime import TYPES, KeyLayout, Plan, growing_rows, power_of_two, strided
+from indexcache.backends.triton.tile_sizes import Tiles, tiles_for
+from indexcache.cache import int8
+
+_MIN_LANES = 64  # so that one long request among short ones is still spread out
+
+
+class _Scoring(NamedTuple):
+    plan: Plan
+    keys: int  # in a tile
+    max_queries: int  # for one program
+
+
+def index_scores(architecture: str, indexer: Indexer, out: Tensor) -> None:
+    scoring_blocks.fill_scores(functools.partial(score, architecture), indexer, out, runtime.SCRATCH_BYTES)
+
+
+def score(architecture: str, indexer: Indexer, out: Tensor, arrivals: Tensor | None = None) -> None:
+    """Writes at least the scores that the queries see, and zeroes one of `arrivals` for each row."""
+    q, keys, weights, starts, ends, in_int8, bias, candidates = indexer
+    (layout, cache), tiles, columns = runtime.cache_arguments(keys), tiles_for(architecture), out.shape[-1]
+    if q.dtype == torch.float8_e4m3fn and not (tiles.has_fp8 and layout.format == "fp8"):
+        q = q.bfloat16()
+    if in_int8:
+        operand, inputs = torch.int8, quantise_queries(architecture, q, weights, bias)
+    else:
+        operand = q.dtype if q.dtype == torch.float8_e4m3fn else keys.operand(q)
+        inputs = strided(q), strided(weights), strided(bias), None, None
+
+    kinds = candidates is not None, keys.requests is not None
+    plan, programs, sizes = _schedule(architecture, tiles, layout, operand, q.shape, columns, *kinds)
+    listed = (None, 0, 0) if candidates is None else growing_rows(candidates)
+    plan.launch(programs, out, *inputs, strided(starts), strided(ends), *listed, *cache, out, arrivals, *sizes)
+
+
+@functools.lru_cache(256)
+def _schedule(
+    architecture: str,
+    tiles: Tiles,
+    layout: KeyLayout,
+    operand: torch.dtype,
+    shape: torch.Size,
+    columns: int,
+    has_candidates: bool,
+    has_requests: bool,
+) -> tuple[Plan, int, tuple[int, ...]]:
+    """The plan, its programs, and the kernels' `queries`, `columns`, `block_queries` and `lanes`."""
+    batch, queries, heads, head_dim = shape
+    plan, tile_keys, max_queries = _plan(architecture, tiles, layout, operand, heads, head_dim)
+    key_tiles = math.ceil(columns / tile_keys)
+    if has_candidates:
+        block_queries = 1
+    elif layout.groups > 1 and not has_requests:
+        block_queries = max_queries  # a product costs the same with fewer
+    else:
+        # Larger blocks decode each key less often, and smaller ones fill the device.
+        block_queries = max(1, min(max_queries, queries, batch * queries * key_tiles // (4 * tiles.programs)))
+    query_blocks = batch * math.ceil(queries / block_queries)
+    lanes = min(key_tiles, max(_MIN_LANES, 8 * tiles.programs // query_blocks))
+    return plan, query_blocks * lanes, (queries, columns, block_queries, lanes)
+
+
+@functools.cache
+def _plan(
+    architecture: str, tiles: Tiles, layout: KeyLayout, operand: torch.dtype, heads: int, head_dim: int
+) -> _Scoring:
+    groups, format, scale_bytes, page = layout
+    tile = tiles.scores if groups == 1 else tiles.grouped_scores
+    if operand == torch.float32:
+        tile = tiles.fp32._replace(columns=tile.columns)
+    elif operand == torch.int8 and groups > 1:
+        tile = tile._replace(keys=tile.keys // 2)  # quantising the keys takes registers
+    stages = tile.stages if head_dim <= tile.columns or groups > 1 else 1
+    if groups == 1:
+        kernel, max_queries, block_heads = (
+            score_kernels.score,
+            score_kernels.MAX_QUERIES.value,
+            min(tile.heads, power_of_two(heads)),
+        )
+        constants = {"FORMAT": format, "SCALE_BYTES": scale_bytes, "HAS_FP8": tiles.has_fp8, "STAGES": stages}
+    else:
+        block_heads = min(tile.heads, power_of_two(heads // groups, minimum=1))
+        kernel, max_queries = score_kernels.score_groups, tile.heads // block_heads
+        constants = {"GROUPS": groups, "QUERIES": max_queries}
+    plan = Plan(
+        kernel,
+        architecture,
+        warps=tile.warps,
+        stages=stages,
+        fuse=operand != torch.int8,
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        PAGE=page,
+        OPERAND=TYPES[operand],
+        SHIFT=int8.dropped_bits(head_dim),
+        MAX_DOT=float(int8.max_dot(head_dim)),
+        KEYS=tile.keys,
+        BLOCK_HEADS=block_heads,
+        WIDTH=min(tile.columns, power_of_two(head_dim, minimum=32)),
+        **constants,
+    )
+    return _Scoring(plan, tile.keys, max_queries)

@@ -1,0 +1,170 @@
+"""The modules that stand in for stock ones whose weights are quantised or streamed. Those weights are frozen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from indexcache.checkpoint.store import Expert, Store
+from indexcache.checkpoint.stored_weights import StoredWeight, Weight, multiply, values_of
+
+_EXPERT_TOKENS = 4096  # that go through one expert at a time
+
+
+class StoredModule(nn.Module):
+    """Its `weight` is empty, and gives the dtype and the device in which it computes, as other code expects of one."""
+
+    weight: Tensor
+    _is_hf_initialized = True  # or transformers would try to fill it at random
+
+    def __init__(self, store: Store, block: int, like: Tensor) -> None:
+        nn.Module.__init__(self)  # a stock class beside this one would allocate its weight
+        self.store, self.block = store, block
+        self.register_buffer("weight", like.new_empty(0), persistent=False)
+
+    def stored(self) -> dict[str, list[StoredWeight]]:
+        """For each parameter of the stock module that it lacks, the matrices whose rows make it up."""
+        raise NotImplementedError
+
+    def stock_shape(self, matrices: list[StoredWeight]) -> tuple[int, ...]:
+        """Of the parameter that these make up."""
+        return matrices[0].shape
+
+    @property
+    def is_streamed(self) -> bool:
+        return not all(self.store.is_resident(weight) for weights in self.stored().values() for weight in weights)
+
+
+class StoredLinear(StoredModule, nn.Linear):
+    def __init__(self, stock: nn.Linear, weight: StoredWeight, store: Store, block: int, like: Tensor) -> None:
+        super().__init__(store, block, like)
+        self.in_features, self.out_features, self.bias = stock.in_features, stock.out_features, stock.bias
+        self.source = weight
+        self._matrix: Tensor | None = None
+
+    def stored(self) -> dict[str, list[StoredWeight]]:
+        return {"weight": [self.source]}
+
+    def forward(self, input: Tensor) -> Tensor:
+        return multiply(input, self._fetch(), self.bias)
+
+    def matrix(self) -> Tensor:
+        """[out,in], for latent attention to absorb. It is kept if the weight is resident."""
+        matrix, like = self._matrix, self.weight
+        if matrix is None or (matrix.dtype, matrix.device) != (like.dtype, like.device):
+            with torch.inference_mode(False):
+                matrix = values_of(self._fetch(), like.dtype)
+            self._matrix = matrix if self.store.is_resident(self.source) else None
+        return matrix
+
+    def as_plain(self) -> nn.Linear:
+        """A stock layer with the same values, which can be trained."""
+        plain = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        plain.weight = nn.Parameter(self.source.read_values(self.weight.dtype).to(self.weight.device))
+        plain.bias = self.bias
+        self.store.forget(self.source)
+        return plain.train(self.training)
+
+    def _fetch(self) -> Weight:
+        return self.store.fetch(self.source, self.block, self.weight.device)
+
+
+class StoredGroupedLinear(StoredLinear):
+    """DeepSeek-V4's block-diagonal output projection, for inputs [...,groups,in]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        groups = input.shape[-2]
+        matrices = values_of(self._fetch(), input.dtype).unflatten(0, (groups, -1))
+        by_group = input.reshape(-1, groups, self.in_features).transpose(0, 1)
+        return torch.bmm(by_group, matrices.mT).transpose(0, 1).reshape(*input.shape[:-1], -1)
+
+
+class StoredEmbedding(StoredModule, nn.Embedding):
+    """It reads only the rows that it is asked for."""
+
+    def __init__(self, stock: nn.Embedding, weight: StoredWeight, store: Store, block: int, like: Tensor) -> None:
+        super().__init__(store, block, like)
+        vars(self).update({name: getattr(stock, name) for name in nn.Embedding.__constants__})
+        self.source = weight
+
+    def stored(self) -> dict[str, list[StoredWeight]]:
+        return {"weight": [self.source]}
+
+    def forward(self, input: Tensor) -> Tensor:
+        tokens, places = input.unique(return_inverse=True)
+        if len(tokens) and not 0 <= tokens[0] <= tokens[-1] < self.num_embeddings:
+            raise IndexError(f"a token id is outside the vocabulary of {self.num_embeddings}")
+        rows = self.source.main.read_rows(tokens.tolist())
+        self.store.count_read(rows.nbytes)
+        return functional.embedding(places, rows.to(self.weight))
+
+
+class Routed(NamedTuple):
+    """The arguments of a layer's experts."""
+
+    hidden: Tensor  # [N,D]
+    experts: Tensor  # [N,k]
+    shares: Tensor  # [N,k]
+
+
+class StoredExperts(StoredModule):
+    def __init__(self, stock: Any, experts: list[Expert], store: Store, block: int, like: Tensor) -> None:
+        super().__init__(store, block, like)
+        self.num_experts = len(experts)
+        self._experts = experts
+        self._gate: Callable[[Tensor], Tensor] = stock._apply_gate  # the family's activation
+
+    def stored(self) -> dict[str, list[StoredWeight]]:
+        return {
+            "gate_up_proj": [weight for expert in self._experts for weight in expert[:-1]],
+            "down_proj": [expert[-1] for expert in self._experts],
+        }
+
+    def stock_shape(self, matrices: list[StoredWeight]) -> tuple[int, ...]:
+        return self.num_experts, sum(weight.shape[0] for weight in matrices) // self.num_experts, matrices[0].shape[1]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.run([Routed(hidden_states, top_k_index, top_k_weights)])[0]
+
+    def run(self, calls: Sequence[Routed]) -> list[Tensor]:
+        """Reads each expert once for all the calls. A call's result does not depend on the others."""
+        choices = [self._choices_by_expert(call) for call in calls]
+        chosen = sorted(set().union(*choices))
+        sums = [torch.zeros_like(call.hidden, dtype=torch.float32) for call in calls]
+        matrices = self.store.each_expert((self._experts[x] for x in chosen), self.block, self.weight.device)
+        for number, (*gate_up, down) in zip(chosen, matrices, strict=True):
+            for call, by_expert, total in zip(calls, choices, sums, strict=True):
+                for places in _runs(by_expert.get(number)):
+                    tokens = places // call.experts.shape[1]
+                    x = call.hidden.index_select(0, tokens)
+                    out = multiply(self._gate(torch.cat([multiply(x, weight) for weight in gate_up], -1)), down)
+                    total.index_add_(0, tokens, out * call.shares.take(places)[:, None].float())
+        return [total.to(call.hidden.dtype) for call, total in zip(calls, sums, strict=True)]
+
+    def _choices_by_expert(self, call: Routed) -> dict[int, Tensor]:
+        """For each expert that is chosen, its places in the flattened `call.experts`."""
+        numbers, places = call.experts.flatten().sort(stable=True)
+        chosen, counts = numbers.unique_consecutive(return_counts=True)
+        by_expert = zip(chosen.tolist(), places.split(counts.tolist()), strict=True)
+        return {number: own for number, own in by_expert if number < self.num_experts}
+
+
+def stored_modules(model: nn.Module) -> dict[str, StoredModule]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, StoredModule)}
+
+
+def is_streamed(model: nn.Module) -> bool:
+    return any(module.is_streamed for module in stored_modules(model).values())
+
+
+def make_trainable(root: nn.Module) -> None:
+    """Replaces the stored linear layers under `root` with stock ones."""
+    for name, module in stored_modules(root).items():
+        if type(module) is StoredLinear:
+            root.set_submodule(name, module.as_plain())
+
+
+def _runs(places: Tensor | None) -> Iterator[Tensor]:
+    return iter(() if places is None else places.split(_EXPERT_TOKENS))

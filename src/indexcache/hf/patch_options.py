@@ -1,0 +1,59 @@
+"""Checking the options of `patch` against a model, and filling in their defaults."""
+
+import dataclasses
+import math
+
+from indexcache import families
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, Options, kept_by_default
+from indexcache.hf.layout import ModelLayout
+from indexcache.ops import arguments
+
+
+def checked_options(
+    layout: ModelLayout,
+    backend: str | None = None,
+    int8: bool = False,
+    top_k: int | None = None,
+    sink_tokens: int | None = None,
+    local_tokens: int | None = None,
+) -> Options:
+    config, family = layout.config, layout.family
+    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    if family.is_dense and top_k in (None, family.config_top_k(config)):
+        top_k = family.config_top_k(config)
+        if top_k is None:
+            raise ValueError(families.dense_needs(config.model_type, "top_k"))
+        sink_tokens = getattr(config, SINK_KEY, None) if sink_tokens is None else sink_tokens
+        local_tokens = getattr(config, LOCAL_KEY, None) if local_tokens is None else local_tokens
+    if top_k is not None:
+        top_k, step = arguments.integer("top_k", top_k, least=1), family.top_k_step(config)
+        if top_k % step:
+            raise ValueError(f"top_k must be a multiple of {step}, since this model selects so many tokens together")
+
+    if top_k is None or not family.is_dense:
+        if sink_tokens is not None or local_tokens is not None:
+            raise ValueError("sink_tokens and local_tokens are for dense models; this one has an indexer")
+        return Options(backend, int8, top_k)
+    sink, local = kept_by_default(top_k)
+    sink = sink if sink_tokens is None else arguments.integer("sink_tokens", sink_tokens, least=0)
+    local = local if local_tokens is None else arguments.integer("local_tokens", local_tokens, least=0)
+    if sink + local >= top_k:
+        raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
+    return Options(backend, int8, top_k, sink, local)
+
+
+def with_indexer_loss(options: Options, indexer_loss: float, indexer_warmup: bool) -> Options:
+    indexer_loss = arguments.real("indexer_loss", indexer_loss)
+    if not 0 <= indexer_loss < math.inf:
+        raise ValueError(f"indexer_loss must be 0 or above, not {indexer_loss}")
+    if arguments.flag("indexer_warmup", indexer_warmup) and not indexer_loss:
+        raise ValueError("indexer_warmup trains the indexers, so it needs an indexer_loss above 0")
+    return dataclasses.replace(options, indexer_loss=indexer_loss, indexer_warmup=indexer_warmup)
+
+
+def with_top_k(layout: ModelLayout, options: Options, top_k: int) -> Options:
+    """Counts of kept tokens that were the defaults follow the new k, and others stay."""
+    defaults = checked_options(layout, top_k=options.top_k)
+    sink = None if options.sink_tokens == defaults.sink_tokens else options.sink_tokens
+    local = None if options.local_tokens == defaults.local_tokens else options.local_tokens
+    return checked_options(layout, options.backend, options.int8, top_k, sink, local)
