@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from indexcache.backends import native
-from indexcache.backends.interface import UNVALIDATED, Attention, Indexer
+from indexcache.backends.interface import UNVALIDATED, Attention, Indexer, Pooling
 from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
 
@@ -71,6 +71,11 @@ def can_certify() -> bool:
 
 def index_scores(indexer: Indexer, out: Tensor) -> None:
     native.call("index_scores", _describe_indexer(indexer) + native.describe(out))
+
+
+def pooled_scores(pooling: Pooling, out: Tensor) -> None:
+    q, keys, scale, starts, ends = pooling
+    native.call("pooled_scores", native.describe(q, starts, ends, out) + describe_keys(keys) + struct.pack("=d", scale))
 
 
 def topk(

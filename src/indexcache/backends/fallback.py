@@ -18,6 +18,7 @@ def _hadamard(x: Tensor, out: Tensor) -> None:
 
 _STAND_INS: dict[str, Callable[..., None]] = {
     "index_scores": reference.index_scores,
+    "pooled_scores": reference.pooled_scores,
     "topk": reference.topk,
     "select": reference.select,
     "sparse_attention": reference.sparse_attention,

@@ -55,6 +55,14 @@ class Indexer(NamedTuple):
         return Indexer(self.q[rows], keys, self.weights[rows], starts, ends, self.int8, bias, candidates)
 
 
+class Pooling(NamedTuple):
+    q: Tensor  # [B,T,H,D]
+    keys: Keys  # floats
+    scale: float
+    starts: Tensor | None  # [B,T]
+    ends: Tensor | None
+
+
 class Attention(NamedTuple):
     """The values are the first columns of `v`, or else of the keys: as many as the output has."""
 
@@ -103,6 +111,8 @@ class Backend(Protocol):
         """What would run, for `indexcache info`."""
 
     def index_scores(self, indexer: Indexer, out: Tensor) -> None: ...
+
+    def pooled_scores(self, pooling: Pooling, out: Tensor) -> None: ...
 
     def topk(
         self, scores: Tensor, starts: Tensor | None, ends: Tensor | None, best_first: bool, offset: int, out: Tensor

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.backends.row_steps import RowSteps
 from indexcache.backends.tiles import (
     KEY_TILE,
@@ -47,6 +47,12 @@ def index_scores(indexer: Indexer, out: Tensor) -> None:
             scores = score_tile(positions, indexer, (batch, queries), request)
             visible = _visible(indexer.starts, indexer.ends, batch, queries, positions)
             out[batch, queries, columns] = scores.where(scores.isfinite() & visible, -math.inf)
+
+
+def pooled_scores(pooling: Pooling, out: Tensor) -> None:
+    q, keys = pooling.q, pooling.keys
+    for batch, queries, request in request_tiles(q, keys, q.shape[2] // keys.groups * keys.length):
+        out[batch, queries] = _pooled_tile(q[batch, queries], pooling, (batch, queries), request)
 
 
 def topk(
@@ -154,6 +160,21 @@ def _floating_tile(positions: Tensor, indexer: Indexer, rows: tuple[int, slice],
             # 0 * dots is NaN where a dot is infinite, which ReLU alone would hide for -inf.
             sums[dtype] = total + ((dots.relu() + 0 * dots) * weights[:, heads, None].to(dtype)).sum(-2)
     return sums[_wide(q)].float().where(sums[torch.float32].isfinite() & exists, math.nan)
+
+
+@own_precision
+def _pooled_tile(q: Tensor, pooling: Pooling, rows: tuple[int, slice], request: int) -> Tensor:
+    """The scores [T,S] of `q` [T,H,D]."""
+    keys, wide = pooling.keys, _wide(q)
+    positions = torch.arange(keys.length, device=q.device)
+    visible = _visible(pooling.starts, pooling.ends, *rows, positions).expand(len(q), -1)
+    scores = q.new_zeros(visible.shape, dtype=wide)
+    for group in range(keys.groups):
+        k, exists = keys.group(group).read(request, positions)
+        logits = _logits(q[:, keys.heads_of(group, q.shape[1])].to(wide), k.to(wide), visible & exists, pooling.scale)
+        counted = logits.isfinite()
+        scores += logits.where(counted, -math.inf).softmax(-1).where(counted, -math.inf).sum(1)
+    return scores
 
 
 @own_precision

@@ -23,7 +23,7 @@ _MAKERS = {
     "machine": "machine:cases",
     "select": "ops:select_cases",
     "certified": "certified:cases",
-    "topk": "ops:selection_cases",
+    "topk": "ops:topk_cases",
     "attention": "ops:attention_cases",
     "context": "context:cases",
     "glm-5": "layers:glm5_cases",

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from indexcache.ops import arguments, attention, autograd, indexer_ops, linear, paged
+from indexcache.ops import arguments, attention, autograd, indexer_ops, linear, paged, pooled
 from indexcache.ops.library import can_skip_dispatcher
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
@@ -22,6 +22,7 @@ indexer_ops.register()
 attention.register()
 autograd.register()
 paged.register()
+pooled.register()
 linear.register()
 _ops = torch.ops.indexcache
 

@@ -12,7 +12,7 @@ from indexcache.backends.interface import Indexer
 from indexcache.cache.keys import Keys
 from indexcache.ops import shapes
 from indexcache.ops.arguments import INT32_MAX
-from indexcache.ops.library import LIBRARY, PAGING, batched, batched_or_none, define
+from indexcache.ops.library import LIBRARY, PAGING, batched, batched_or_none, define, per_row
 
 _INPUTS = "Tensor q, Tensor k, Tensor weights"
 _BOUNDS = "Tensor? starts, Tensor? ends"
@@ -112,7 +112,7 @@ class Topk(NamedTuple):
         if not self.scores.numel():
             return out.fill_(-1)
         scores, rows = batched(out.dim() == 3, self.scores, out)
-        starts, ends = _per_row(self.starts, rows), _per_row(self.ends, rows)
+        starts, ends = per_row(self.starts, rows), per_row(self.ends, rows)
         kernels.topk(scores, starts, ends, self.best_first, self.offset, rows)
         return out
 
@@ -149,12 +149,8 @@ def _for_backend(call: IndexScores | Select) -> Indexer:
     if candidates is not None:
         shapes.check_candidate_values(candidates, keys.length)
     int8 = call.int8 or call.format == "int8"
-    return Indexer(q, keys, weights, _per_row(call.starts, q), _per_row(call.ends, q), int8, bias, candidates)
+    return Indexer(q, keys, weights, per_row(call.starts, q), per_row(call.ends, q), int8, bias, candidates)
 
 
 def _work(indexer: Indexer, steps: tuple[str, ...], top_k: int) -> Work:
     return Work(steps, top_k, indexer.q.shape[1])
-
-
-def _per_row(bound: Tensor | None, like: Tensor) -> Tensor | None:
-    return bound if bound is None or bound.dim() == 2 else bound.expand(like.shape[:2])

@@ -96,3 +96,8 @@ def batched(has_batch: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def batched_or_none(has_batch: bool, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     return tensors if has_batch else tuple([None if tensor is None else tensor.unsqueeze(0) for tensor in tensors])
+
+
+def per_row(bound: Tensor | None, like: Tensor) -> Tensor | None:
+    """`starts` or `ends` as [B,T]."""
+    return bound if bound is None or bound.dim() == 2 else bound.expand(like.shape[:2])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.backends.tiles import query_tiles
 from indexcache.cache import int8
 from indexcache.cache.formats import FORMATS
@@ -42,6 +42,17 @@ def check_indexer(given: Indexer) -> int:
             raise ValueError(f"candidates must have shape {_shown(*rows, 'C')} to match q, not {found}")
     _check_per_query("starts", given.starts, rows, q)
     _check_per_query("ends", given.ends, rows, q)
+    return length
+
+
+def check_pooling(given: Pooling) -> int:
+    """Takes the inputs in the caller's shapes. Returns S."""
+    q = given.q
+    _check_kind("q", q, _FLOATS, q)
+    length, _ = _check_query_and_keys(q, "k", given.keys)
+    _check_scale(given.scale)
+    _check_per_query("starts", given.starts, q.shape[:-2], q)
+    _check_per_query("ends", given.ends, q.shape[:-2], q)
     return length
 
 
@@ -84,8 +95,7 @@ def check_attention(given: Attention, v_dim: int | None) -> int:
     if lists != rows and lists != (*rows, groups):
         wanted = f"{_shown(*rows, 'K')} or {_shown(*rows, groups, 'K')}"
         raise ValueError(f"indices must have shape {wanted} to match q and kv, not {list(indices.shape)}")
-    if not abs(scale) <= _FLOAT32_MAX:
-        raise ValueError(f"scale must be finite in fp32, not {scale}")
+    _check_scale(scale)
     width = shape[-1] if v is None else _check_values(v, keys, q)
     if v_dim is not None and not 1 <= v_dim <= width:
         raise ValueError(f"v_dim must be from 1 to {width}, the width of {'kv' if v is None else 'v'}, not {v_dim}")
@@ -224,6 +234,11 @@ def _check_values(v: Tensor, keys: Keys, like: Tensor) -> int:
     if shape[:-1] != rows or shape[-1] == 0:
         raise ValueError(f"v must have shape {_shown(*rows, 'Dv')} to match kv, not {list(shape)}")
     return shape[-1]
+
+
+def _check_scale(scale: float) -> None:
+    if not abs(scale) <= _FLOAT32_MAX:
+        raise ValueError(f"scale must be finite in fp32, not {scale}")
 
 
 def _check_per_query(name: str, tensor: Tensor | None, rows: torch.Size, like: Tensor) -> None:
