@@ -21,7 +21,7 @@ const Kernels& kernels_of(int64_t set) { return *kSets[set].kernels; }
 }  // namespace ic
 
 // Raised whenever a signature or a packed struct changes; ABI_VERSION in backends/native.py must match.
-IC_EXPORT int64_t ic_abi_version() { return 5; }
+IC_EXPORT int64_t ic_abi_version() { return 6; }
 
 IC_EXPORT int64_t ic_isa_count() { return std::size(ic::kSets); }
 IC_EXPORT const char* ic_isa_name(int64_t set) { return ic::kSets[set].kernels->name; }

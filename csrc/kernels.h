@@ -88,6 +88,12 @@ struct Totals {
   bool is_first_group, is_last_group;
 };
 
+// Where the dot products of those heads with a block of keys go, as a row for each head.
+struct Dots {
+  float* rows;
+  int64_t stride;
+};
+
 // Up to kScoreBlock keys, transposed so that they lie along the vector lanes.
 struct Block {
   float* words;  // [kScoreBlock * padded]
@@ -198,6 +204,9 @@ struct Engine {
   Scoring scoring, biased_fp8_scoring;
   // As `pack` and `score`, for one query and kScoreBlock contiguous fp32 or bf16 keys of a multiple of 16 bytes.
   void (*scan)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals);
+  // As `score` and `scan`, but they write each head's dot products with the whole block, and need no terms.
+  void (*block_dots)(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Dots& out);
+  void (*scan_dots)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Dots& out);
   // As `pack` and `score`, for one query without a bias, whose heads are also in `panels`.
   // A whole block has kScoreBlock keys, none of them missing.
   void (*score_one_query)(const Heads& heads, HeadPanels panels, Coding coding, const Key* keys, int64_t count,
@@ -236,6 +245,11 @@ struct Kernels {
   void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Shortlist& out);
   // Cuts the list to its best `k`. It needs 4 * kMaxLanes entries of room past the end.
   void (*keep_best)(Shortlist& list, int64_t k);
+  // Replaces dot products with exp(dot * scale - max), or NaN where that logit is not finite, and returns the sum of
+  // the others. It writes 2 * kMaxLanes floats past the end.
+  float (*exponentiate)(float* dots, int64_t count, float scale);
+  // scores += weights * factor, with -inf for NaN. It reads a vector of weights past the end.
+  void (*add_weights)(const float* weights, int64_t count, float factor, float* scores);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
   // out = values * factor, as fp32 or bf16.

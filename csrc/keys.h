@@ -40,8 +40,8 @@ struct Keys {
     return {first + slot * step, scale_bytes ? first + tokens * step + slot * scale_bytes : first + slot * step};
   }
 
-  // The first group of a run of keys. Returns how many of them exist.
-  int64_t locate(int64_t request, Range positions, Key* out) const {
+  // One group of a run of keys. Returns how many of them exist.
+  int64_t locate(int64_t request, Range positions, Key* out, int64_t group = 0) const {
     const int64_t tokens = rows.size[1], step = rows.step(1) - scale_bytes, scale_step = scale_bytes;
     int64_t column = table.data ? positions.begin / tokens : 0, slot = positions.begin - column * tokens;
     int64_t present = 0;
@@ -52,7 +52,7 @@ struct Keys {
         out = std::fill_n(out, count, Key{});
         continue;
       }
-      const char* first = rows.at(page);
+      const char* first = rows.at(page, 0, group);
       const char* scales = scale_step ? first + tokens * step : first;
       for (int64_t i = slot; i < slot + count; ++i) *out++ = {first + i * step, scales + i * scale_step};
       present += count;

@@ -5,13 +5,32 @@
 
 namespace ic::IC_ISA {
 
+// What a dot product starts from, and what becomes of a vector of them: for the indexer's scores, and for bare dots.
+IC_INLINE F start_dots(const Heads& heads, int head, const Totals&) { return splat(heads.terms[head].bias); }
+IC_INLINE F start_dots(const Heads&, int, const Dots&) { return F{}; }
+
+template <class Operand, int R, int V>
+IC_INLINE void finish_dots(const Heads& heads, const F (&dots)[R][V], int64_t first, const Totals& totals) {
+  const Floating<Operand> arithmetic(heads, nullptr);
+  IC_UNROLL for (int v = 0; v < V; ++v) {
+    F sum = {};
+    IC_UNROLL for (int r = 0; r < R; ++r) sum = arithmetic.add(sum, dots[r][v], heads.terms[r], v);
+    add_group(totals, first + v * kLanes, sum, heads.factors->offset);
+  }
+}
+
+template <class Operand, int R, int V>
+IC_INLINE void finish_dots(const Heads&, const F (&dots)[R][V], int64_t first, const Dots& out) {
+  IC_UNROLL for (int r = 0; r < R; ++r)
+    IC_UNROLL for (int v = 0; v < V; ++v) store(out.rows + r * out.stride + first + v * kLanes, dots[r][v]);
+}
+
 // `kSplit` is for bf16 keys that are multiplied in fp32: a stored word is then two operands.
-template <class Operand, bool kSplit, int R>
-void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& totals) {
+template <class Operand, bool kSplit, int R, class Out>
+void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Out& out) {
   constexpr int V = 2;  // two sets of sums hide a multiply-add's latency
   constexpr int64_t kKeys = V * kLanes;
   const int64_t bytes = ahead.bytes, padded = heads.padded;
-  const Floating<Operand> arithmetic(heads, nullptr);
   // The next block is fetched as fast as this one is read. Several streams, each in the order of memory, beat one.
   constexpr int64_t kStreams = kKeys * sizeof(Quad) / 64, kStreamKeys = kScoreBlock / kStreams;
   const Key* const next_block = ahead.end - ahead.next == kScoreBlock ? ahead.next : keys;
@@ -21,7 +40,7 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
   for (int64_t first = 0; first < kScoreBlock; first += kKeys) {
     F dots[R][V];
     IC_UNROLL for (int r = 0; r < R; ++r)
-      IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = arithmetic.start(heads.terms[r]);
+      IC_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = start_dots(heads, r, out);
     const float* query = heads.rows;
     const Key* const next_keys = first + kKeys < kScoreBlock ? keys + first + kKeys : next_block;
     for (int64_t at = 0; at < bytes; at += sizeof(Quad), query += kSplit ? 8 : 4) {
@@ -49,20 +68,16 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Totals& 
         }
       }
     }
-    IC_UNROLL for (int v = 0; v < V; ++v) {
-      F sum = {};
-      IC_UNROLL for (int r = 0; r < R; ++r) sum = arithmetic.add(sum, dots[r][v], heads.terms[r], v);
-      add_group(totals, first + v * kLanes, sum, heads.factors->offset);
-    }
+    finish_dots<Operand>(heads, dots, first, out);
   }
 }
 
-template <class Operand>
-void scan(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals) {
+template <class Operand, class Out>
+void scan(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Out& out) {
   with_constant<kMaxScanHeads>(heads.per_query, [&](auto rows) {
     if constexpr (Operand::kPerWord == 1)
-      if (dtype == Dtype::bf16) return scan_keys<Operand, true, rows.value>(heads, keys, ahead, totals);
-    scan_keys<Operand, false, rows.value>(heads, keys, ahead, totals);
+      if (dtype == Dtype::bf16) return scan_keys<Operand, true, rows.value>(heads, keys, ahead, out);
+    scan_keys<Operand, false, rows.value>(heads, keys, ahead, out);
   });
 }
 

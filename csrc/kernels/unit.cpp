@@ -12,6 +12,7 @@
 #include "kernels/one_query.h"
 #include "kernels/int8.h"
 #include "kernels/attention.h"
+#include "kernels/pooled.h"
 #include "kernels/estimates.h"
 #include "kernels/row_tiles.h"
 #include "kernels/few_heads.h"
@@ -28,9 +29,9 @@ constexpr Scoring kScoring = {Arithmetic::prepare, pack_keys<Arithmetic>, score<
 
 template <class Operand>
 constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, kScoring<ScaledFloating<Operand>>,
-                            scan<Operand>, score_one_query<Operand>, Operand::stage, decode_attention_row<Operand>,
-                            pack_query, attend<Operand>, attend_few_heads<Operand>, row_dots<Operand>, softmax<Operand>,
-                            add_rows<Operand>};
+                            scan<Operand, Totals>, block_dots<Operand>, scan<Operand, Dots>, score_one_query<Operand>,
+                            Operand::stage, decode_attention_row<Operand>, pack_query, attend<Operand>,
+                            attend_few_heads<Operand>, row_dots<Operand>, softmax<Operand>, add_rows<Operand>};
 
 #ifdef IC_BF16_DOT
 constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
@@ -39,7 +40,7 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         kEstimating, top, keep_best, merge, store_scaled, &kLayerKernels, &kBackwardKernels,
-                         peak_flops};
+                         kEstimating, top, keep_best, exponentiate, add_weights, merge, store_scaled, &kLayerKernels,
+                         &kBackwardKernels, peak_flops};
 
 }  // namespace ic::IC_ISA

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import indexcache
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 ISA_VARIABLE = "INDEXCACHE_CPU_ISA"
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4, torch.uint8: 5}
 
