@@ -23,6 +23,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises for that name)
 
 
+def cache_folder() -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "indexcache"
+
+
 def require_library(module: str, purpose: str, install: str | None = None) -> None:
     """Says what to install, if the library for some kind of file is missing. It imports nothing."""
     if importlib.util.find_spec(module) is None:

@@ -98,6 +98,13 @@ def require_search_output(path: str | os.PathLike[str]) -> Path:
     return path
 
 
+def named_search(pattern: object) -> SearchResult | None:
+    """The search that a pattern names as its file, if it names one."""
+    if isinstance(pattern, str) and (pattern.lower().endswith(".json") or is_search_file(pattern)):
+        return SearchResult.load(pattern)
+    return SearchResult.load(pattern) if isinstance(pattern, os.PathLike) else None
+
+
 def is_search_file(path: str | os.PathLike[str]) -> bool:
     """A pipe is not one: looking would wait for it, and use it up."""
     try:

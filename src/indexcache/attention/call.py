@@ -14,7 +14,7 @@ class KeyValues(NamedTuple):
 
     keys: Tensor | ops.PagedCache  # [B,S,D], or [B,S,G,D] in groups
     scale: float
-    values: Tensor | None = None  # [B,S,G,V], where they are apart from the keys
+    values: Tensor | ops.PagedCache | None = None  # [B,S,G,V], where they are apart from the keys
     v_dim: int | None = None  # or else they are this many first columns of the keys
     sink: Tensor | None = None
     # Where a sliding window shares the softmax with compressed keys: the first columns of the indices, which no
@@ -33,10 +33,7 @@ class AttentionCall(NamedTuple):
 
     def run(self) -> tuple[Tensor, Tensor]:
         """`out` and `lse`."""
-        kv, keys = self.kv, self.kv.keys
-        if isinstance(keys, ops.PagedCache) and keys.requests is not None:
-            keys = ops.PagedCache(keys.pages, keys.block_table, keys.format, keys.requests[..., self.span])
-        backend = self.plan.options.backend
+        kv, keys, backend = self.kv, keys_for(self.kv.keys, self.span), self.plan.options.backend
         return ops.sparse_attention(
             self.q, keys, self.indices, scale=kv.scale, v=kv.values, v_dim=kv.v_dim, sink=kv.sink, backend=backend
         )
@@ -49,3 +46,10 @@ class AttentionCall(NamedTuple):
             indices = indices[:, :, None].expand(-1, -1, lists, -1)
         weights = attention_weights(self.q, kv.keys, indices, kv.scale, sink=kv.sink, backend=backend)
         return weights.view(*weights.shape[:2], lists, -1)
+
+
+def keys_for(keys: Tensor | ops.PagedCache, span: slice) -> Tensor | ops.PagedCache:
+    """The keys as a run of the queries takes them."""
+    if isinstance(keys, Tensor) or keys.requests is None or span.stop - span.start == keys.requests.shape[-1]:
+        return keys
+    return ops.PagedCache(keys.pages, keys.block_table, keys.format, keys.requests[..., span])

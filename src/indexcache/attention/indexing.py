@@ -18,7 +18,6 @@ from indexcache.attention.positions import Positions
 class IndexerQuery(NamedTuple):
     q: Tensor  # [B,T,H,D]
     weights: Tensor  # [B,T,H]
-    bias: Tensor | None = None  # [B,T,H]
 
 
 @dataclass(kw_only=True)

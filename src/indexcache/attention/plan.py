@@ -33,11 +33,6 @@ class LayerPlan:
         return self.source == self.layer
 
 
-def kept_by_default(top_k: int) -> tuple[int, int]:
-    """A dense model's `sink_tokens` and `local_tokens`."""
-    return min(4, top_k // 8), min(64, top_k // 4)
-
-
 def sources(layers: Sequence[int], letters: str) -> dict[int, int]:
     """For each of the indexer `layers`, which have one letter each, the Full layer whose indices it uses."""
     found: dict[int, int] = {}

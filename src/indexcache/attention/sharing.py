@@ -1,11 +1,18 @@
 """IndexCache: what one forward pass carries from its Full layers to its Shared ones."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from torch import Tensor
 
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
 from indexcache.attention.rope import Rope, for_halves
+
+# The keyword under which a ForwardPass travels from the decoder to its layers. Gradient checkpointing keeps
+# a layer's keywords for its recomputation, so that too reads the indices of its own pass.
+PASS = "indexcache_pass"
 
 
 class ForwardPass:
@@ -23,12 +30,19 @@ class ForwardPass:
         self._latest_positions: tuple[Tensor, Positions] | None = None
         self._latest_rope: tuple[Tensor, Rope] | None = None
 
-    def store(self, plan: LayerPlan, indices: Tensor) -> None:
-        if not self._keep_all:
-            self.indices.clear()
-        self.indices[plan.layer] = indices
+    def indices_for(self, plan: LayerPlan, kwargs: Mapping[str, Any], select: Callable[[], Tensor]) -> Tensor:
+        """The slots that a layer attends to: its own choice, or its source's. Those in its keywords win."""
+        indices = kwargs.get("topk_indices")
+        if plan.is_full:
+            indices = select() if indices is None else indices
+            if not self._keep_all:
+                self.indices.clear()
+            self.indices[plan.layer] = indices
+        elif indices is None:
+            indices = kwargs.get("prev_topk_indices")
+        return self._lookup(plan) if indices is None else indices
 
-    def lookup(self, plan: LayerPlan) -> Tensor:
+    def _lookup(self, plan: LayerPlan) -> Tensor:
         if plan.source not in self.indices:
             raise ValueError(
                 f"layer {plan.layer} is Shared, but was given no indices from layer {plan.source}; "

@@ -13,16 +13,17 @@ from torch.nn import functional
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY
 from indexcache.backends.tiles import spans
 from indexcache.checkpoint.stand_ins import is_streamed
+from indexcache.hf import trial
 from indexcache.hf.compat import require_transformers
-from indexcache.hf.fast_cpu.replacements import in_dtype_of
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
+from indexcache.hf.partial import PartialRunner
 from indexcache.hf.patch import config_pattern
 from indexcache.hf.patch_options import checked_options, with_top_k
 from indexcache.pattern import Pattern
-from indexcache.protocols import Decoder
 
 _MAX_LOGITS = 1 << 25  # held at a time
+_MAX_ROWS = 4096  # since a model may make a mask for as many tokens
 
 
 class CalibrationModel:
@@ -32,6 +33,8 @@ class CalibrationModel:
         self.model, self.layout = model, find_layout(model)
         if not self.layout.indexed:
             raise ValueError("model must be a whole DSA model, not one of its layers")
+        trial.require_as_stock(self.layout)
+        self.runner = PartialRunner(self.layout)
         self.config, self.family = self.layout.config, self.layout.family
         self.indexed_layers, self.depth = self.layout.layers.indexed, self.config.num_hidden_layers
         patched = existing_installation(self.layout)
@@ -43,15 +46,9 @@ class CalibrationModel:
             self.options = with_top_k(self.layout, self.options, top_k)
 
     @property
-    def decoder(self) -> Decoder:
-        assert self.layout.decoder is not None
-        return self.layout.decoder
-
-    @property
     def device(self) -> torch.device:
         """That of the model's input."""
-        device = self.model.get_input_embeddings().weight.device
-        return torch.device("cpu") if device.type == "meta" else device
+        return self.layout.input_device
 
     @functools.cached_property
     def is_streamed(self) -> bool:
@@ -117,16 +114,13 @@ class CalibrationModel:
         return install(self.model, self.layout, Pattern(pattern), self.options)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In fp32, from the decoder's output."""
-        head = self.model.get_output_embeddings()
-        if head is None:
-            raise ValueError("model has no language-model head; load it with AutoModelForCausalLM")
-        return self.family.logits(self.config, head(in_dtype_of(head, hidden)).float())
+        """[N,vocabulary] in fp32, from the decoder's output [N,width]."""
+        return self.runner.logits(self.model, hidden[None])[0].float()
 
     def token_losses(self, hidden: Tensor, tokens: Tensor) -> Iterator[Tensor]:
         """The losses of `tokens[:, 1:]`, flattened and in parts, so that a long sample's logits are never all held."""
         hidden, targets = hidden[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
-        for rows in spans(len(targets), max(16, _MAX_LOGITS // self.config.vocab_size)):
+        for rows in spans(len(targets), min(max(16, _MAX_LOGITS // self.config.vocab_size), _MAX_ROWS)):
             logits = self.logits(hidden[rows])
             yield functional.cross_entropy(logits, targets[rows].to(logits.device), reduction="none")
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from indexcache.backends.tiles import spans
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.sweep.run import Letters, sweep
+from indexcache.hf.layout import find_layout
 from indexcache.progress import bar
 from indexcache.protocols import LanguageModel
 
@@ -74,7 +75,7 @@ def _by_layers(model: CalibrationModel, pattern: Letters, runs: list[Tensor], me
 
 
 def _by_windows(model: LanguageModel, runs: list[Tensor], label: str) -> float:
-    layers = model.get_decoder().layers
+    layers = find_layout(model).decoder_layers
     passes = sum(len(spans(run.shape[1], _PASS_TOKENS)) for run in runs)
     with bar(None, label, "layer", passes * len(layers)) as progress:
         hooks = [layer.register_forward_hook(lambda *_: progress.update() and None) for layer in layers]

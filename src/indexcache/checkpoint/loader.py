@@ -2,14 +2,17 @@
 
 import functools
 import os
+import warnings
 from typing import Any
 
 import torch
 
+from indexcache import families
 from indexcache.checkpoint import rewrite
 from indexcache.checkpoint.budget import parse_size
-from indexcache.checkpoint.pretrained import load_config, load_model
+from indexcache.checkpoint.pretrained import load_model
 from indexcache.checkpoint.stand_ins import stored_modules
+from indexcache.pattern.config import read_config
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
@@ -43,8 +46,18 @@ def load(
     limit = None if max_memory is None else parse_size("max_memory", max_memory)
     place = torch.empty(0, device=device or "cpu").device  # which fails at once, and gives "cuda" its number
 
-    name = os.fspath(source)
-    model = load_model(name, chosen, load_config(name), device=place, max_memory=limit)
+    model = open_model(os.fspath(source), chosen, place, limit)
+    keys = read_config(model.config)
+    if "index_topk" in keys and families.by_config(keys).is_dense:
+        warnings.warn(
+            f"{source} was saved sparse, but runs densely until you call indexcache.patch(model)", stacklevel=2
+        )
+    return model
+
+
+def open_model(name: str, dtype: torch.dtype | None, device: torch.device, max_memory: int | None) -> Any:
+    """`load`, for checked arguments."""
+    model = load_model(name, dtype, device=device, max_memory=max_memory)
     if stored_modules(model):  # the state dict lacks their weights
         model.write_checkpoint = rewrite.save_pretrained
         model.save_pretrained = functools.partial(rewrite.save_pretrained, model)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ class Description:
 
     @property
     def max_context(self) -> int:
-        return self.config.get_text_config().max_position_embeddings
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> None:
@@ -77,9 +78,9 @@ def describe(arguments: argparse.Namespace) -> Description:
     backends.choose(arguments.backend, options.chosen_device(arguments))
     options.quiet_transformers()
     config = pretrained.load_config(arguments.model)
-    if reason := families.refusal(config.model_type):
-        raise ValueError(reason)
     keys = read_config(config)
+    if reason := families.refusal(keys):
+        raise ValueError(reason)
     options.chosen_pattern(arguments, keys)
 
     family, search = families.by_config(keys), options.chosen_search(arguments)
@@ -93,13 +94,13 @@ def describe(arguments: argparse.Namespace) -> Description:
 def load_patched(arguments: argparse.Namespace, described: Description) -> tuple[Any, dict[str, Any]]:
     """The patched model, and a report of how it runs."""
     from indexcache import backends
-    from indexcache.checkpoint.loader import load
+    from indexcache.checkpoint.loader import open_model
     from indexcache.hf.layout import find_layout
     from indexcache.hf.patch import patch
 
     device = options.chosen_device(arguments)
     dtype = options.chosen_dtype(arguments, device.type)
-    model = load(arguments.model, dtype=dtype, device=device, max_memory=arguments.max_memory)
+    model = open_model(arguments.model, dtype, device, arguments.max_memory)
     given = options.chosen_pattern(arguments, read_config(described.config))
     pattern = find_layout(model).fullest_pattern() if arguments.fullest else given
     is_own_top_k = described.top_k == described.family.config_top_k(described.config.get_text_config())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from indexcache.checkpoint.budget import parse_size
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import Layers
-from indexcache.search_result import SearchResult, is_search_file
+from indexcache.search_result import SearchResult, named_search
 
 if TYPE_CHECKING:
     import torch
@@ -50,9 +50,7 @@ def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pa
 
 def chosen_search(arguments: argparse.Namespace) -> SearchResult | None:
     """The search that --pattern names, if it names one."""
-    given = arguments.pattern
-    is_file = given is not None and (given.lower().endswith(".json") or is_search_file(given))
-    return SearchResult.load(given) if is_file else None
+    return named_search(arguments.pattern)
 
 
 def add_questions(parser: argparse.ArgumentParser, default: int) -> None:

@@ -1,4 +1,4 @@
-"""The registry of model families. Each file here states what is particular to one, and none imports torch."""
+"""The registry of DSA families. Each file here states what is particular to one, and none imports torch."""
 
 from indexcache.families.axk2 import AXK2
 from indexcache.families.base_family import ConfigKeys, Family
@@ -34,18 +34,9 @@ FAMILIES: dict[str, Family] = {
         Qwen4("qwen4_moe", "Qwen4MoeTextAttention"),
         Kolibri11(),
         MiniMaxM3VL(),
-        Dense("llama", "LlamaAttention", in_vllm=True),
-        Dense("mistral", "MistralAttention"),
-        Dense("ministral", "MinistralAttention"),
-        Dense("mixtral", "MixtralAttention"),
-        Dense("qwen2", "Qwen2Attention"),
-        Dense("qwen2_moe", "Qwen2MoeAttention"),
-        Dense("qwen3", "Qwen3Attention", in_vllm=True),
-        Dense("qwen3_moe", "Qwen3MoeAttention"),
-        Dense("smollm3", "SmolLM3Attention"),
-        Dense("gemma", "GemmaAttention"),
     )
 }
+_INDEXER_KEYS = ("index_head_dim", "index_n_heads", "indexer_head_dim")
 
 
 def by_model_type(model_type: str) -> Family | None:
@@ -60,16 +51,19 @@ def by_config(keys: ConfigKeys) -> Family:
         return family
     if "compress_ratios" in keys:
         return FAMILIES["deepseek_v4"]
-    return FAMILIES["glm_moe_dsa"] if model_type is None else Family()
+    if model_type is None:
+        return FAMILIES["glm_moe_dsa"]
+    has_indexer = any(key in keys for key in _INDEXER_KEYS) or "indexed_attention" in str(keys.get("layer_types"))
+    return Family() if has_indexer else Dense(model_type)
 
 
-def refusal(model_type: str) -> str | None:
-    """Why `patch` does not take models of this type."""
-    family = by_model_type(model_type)
-    if family is not None and family.adapter is not None:
+def refusal(keys: ConfigKeys) -> str | None:
+    """Why `patch` does not take a model with this config, as far as that alone shows."""
+    family = by_config(keys)
+    if family.is_dense or (family.adapter is not None and family is by_model_type(keys["model_type"])):
         return None
     supported = ", ".join(name for name, known in FAMILIES.items() if known.adapter is not None)
-    return f"{model_type} is not supported; the supported models are {supported}"
+    return f"{keys['model_type']} has an indexer that is not supported; the supported ones are those of {supported}"
 
 
 def dense_needs(model_type: str, option: str) -> str:

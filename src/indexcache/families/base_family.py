@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from indexcache.protocols import AttentionModule, Config, IndexerModule
 
 ConfigKeys = Mapping[str, Any]  # the keys of a text model's config.json that are not null
@@ -68,12 +66,15 @@ class Family:
         """The longest sequence in which every query selects every key."""
         return self.top_k_tokens(config, top_k)
 
+    def miniature_keys(self, config: Config) -> dict[str, int]:
+        """The config keys under which a text of two dozen tokens is sparse. With few heads, ReLU would leave ties."""
+        return {self.top_k_key: 2 * self.top_k_step(config), "index_n_heads": 24}
+
     # How transformers builds it.
 
     returns_indices = False  # whether its attention and decoder layers return a selection after their output
     takes_packed = True  # whether it keeps apart the samples that are packed into one row
     needs_indexer = True  # whether a model with no indexer layer has nothing to gain from `patch`
-    final_modules: tuple[str, ...] = ("norm", "hc_head")  # what the decoder applies after its last layer
 
     def uses_indexer(self, attention: AttentionModule) -> bool:
         """Whether the layer attends to an indexer's choice, and so has a letter in the pattern."""
@@ -89,9 +90,6 @@ class Family:
     def residual_width(self, config: Config) -> int:
         """The numbers for each token that pass from one layer to the next."""
         return config.hidden_size * getattr(config, "hc_mult", 1)
-
-    def logits(self, config: Config, head_output: Tensor) -> Tensor:
-        return head_output
 
 
 def listed(keys: ConfigKeys, key: str) -> list[Any]:

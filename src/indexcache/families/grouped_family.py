@@ -1,4 +1,4 @@
-"""Grouped-query attention, as Llama and Qwen3 project it. Other families override what differs.
+"""Grouped-query attention, with an indexer, as Qwen3 projects it. Other families override what differs.
 
 Each method applies a layer's own modules to some tokens. RoPE, caching, selection and attention are the core's.
 """

@@ -24,10 +24,6 @@ class MistralLarge4(LatentFamily):
     def shared_kv_name(self, attention: LatentModule) -> str | None:
         return "rope" if attention.use_rope else "nope"
 
-    def logits(self, config: Config, head_output: Tensor) -> Tensor:
-        cap = config.final_logit_softcapping
-        return cap * (head_output / cap).tanh() if cap else head_output
-
     def index_uses_rope(self, indexer: IndexerModule) -> bool:
         return indexer.use_rope
 

@@ -17,7 +17,6 @@ class Qwen4(GroupedFamily):
     adapter = "qwen4"
     takes_packed = False  # its linear-attention layers carry their state along the whole row
     top_k_key = "indexer_budget"
-    final_modules = ("hyper_connection_mixer",)
 
     def __init__(self, model_type: str, attention_class: str) -> None:
         self.model_type, self.attention_class = model_type, attention_class

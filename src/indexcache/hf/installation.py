@@ -13,17 +13,18 @@ from torch import Tensor, nn
 
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options
-from indexcache.attention.sharing import ForwardPass
-from indexcache.hf.dsa.base_adapter import PASS, refuse_output_attentions
+from indexcache.attention.sharing import PASS, ForwardPass
+from indexcache.hf.compat import refuse_output_attentions, stock_implementation
+from indexcache.hf.dense.dense_decoder import DenseDecoder
+from indexcache.hf.dsa.dsa_decoder import DsaDecoder
+from indexcache.hf.fast_cpu import decode_step
 from indexcache.hf.fast_cpu.replacements import replace_modules
 from indexcache.hf.layout import ModelLayout, find_layout
-from indexcache.hf.masks import MaskInputs
 from indexcache.hf.overrides import Overrides, current_forward
-from indexcache.hf.packing import Packing, find_packing
 from indexcache.hf.training import STEP, LossLog, TrainingStep, language_model
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern import config as config_keys
-from indexcache.protocols import AttentionModule, Cache, Config, Decoder
+from indexcache.protocols import AttentionModule, Decoder
 
 HookFactory = Callable[[dict[str, Any]], Hook]  # makes a pass's hook from the decoder's arguments
 
@@ -52,6 +53,10 @@ class Patch:
         """Restores the model exactly. Calling it again does nothing."""
         self._installation.remove()
 
+    def __repr__(self) -> str:
+        installation = self._installation
+        return f"<Patch with pattern {self.pattern} and top_k={installation.layout.top_k(installation.options)}>"
+
 
 class Installation:
     layout: ModelLayout
@@ -63,13 +68,8 @@ class Installation:
         self.handle = Patch(self)
         self.loss_log = LossLog()
         self._overrides = Overrides()
-        self._adds_loss = False
+        self._is_applied = False
         self._hook_factories: dict[int, HookFactory] = {}  # by thread
-
-    @property
-    def decoder(self) -> Decoder:
-        assert self.layout.decoder is not None
-        return self.layout.decoder
 
     @property
     def is_hooked(self) -> bool:
@@ -81,33 +81,26 @@ class Installation:
     ) -> None:
         self.layout, self.options, self.plans = layout, options, plans
         self.pattern = placed(pattern, layout.layers) if layout.indexed else pattern
-        for attention, plan in plans.items():
+        self._kind = DenseDecoder(layout) if layout.family.is_dense else DsaDecoder(layout)
+        self._is_applied = True
+        for attention in plans:
             self._overrides.attribute(attention, _ATTRIBUTE, self)
-            for module, forward in layout.adapter.forwards(attention):
-                self._overrides.forward(module, forward, plan)
-
-        roots: list[Any] = layout.standalone if layout.decoder is None else [layout.decoder.layers]
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        finals = [getattr(layout.decoder, name, None) for name in layout.family.final_modules]
-        for root in [*roots, *(x for x in (*finals, head) if isinstance(x, nn.Module))]:
-            replace_modules(root, options.backend, self._overrides)
+        self._kind.install(model, plans, self._overrides)
+        self._speed_up_the_rest(model)
         if layout.decoder is None:
             return
-        self._replace_layers()
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
         if options.indexer_loss:
-            with_head, self._adds_loss = language_model(model, layout), True
+            with_head = language_model(model, layout)
             self._overrides.forward(with_head, self._run_model, current_forward(with_head))
-        for module in model.modules():
-            if hasattr(type(module), "prepare_inputs_for_generation") and layout.adapter.makes_masks_for(module):
-                # With a static cache, generate makes the masks itself, and a sliding one would be dense.
-                self._overrides.attribute(module, "create_masks_for_generate", self._masks)
-            if layout.indexed and _holds(module, layout):
-                self._overrides.attribute(module, "save_pretrained", functools.partial(self._save, module))
+        for module in layout.holders(model) if layout.indexed else ():
+            self._overrides.attribute(module, "save_pretrained", functools.partial(self._save, module))
 
     def remove(self) -> None:
+        if self._is_applied:
+            self._kind.remove()
         self._overrides.restore()
-        self._adds_loss = False  # accelerate may keep the replaced forward, and put it back later
+        self._is_applied = False  # accelerate may keep a replaced forward, and put it back later
 
     @contextlib.contextmanager
     def hooked(self, factory: HookFactory) -> Iterator[None]:
@@ -120,24 +113,16 @@ class Installation:
         finally:
             del self._hook_factories[threading.get_ident()]
 
-    def prepare_arguments(self, tokens: Tensor, kwargs: dict[str, Any], layers: range | None = None) -> None:
-        """Checks the decoder's arguments, and puts in our masks for `layers`, or for all. `tokens` is [B,T,...]."""
-        from transformers import DynamicCache
+    def prepare(self, tokens: Tensor, kwargs: dict[str, Any], layers: range | None = None) -> None:
+        """Checks the decoder's arguments, and readies them for `layers`, or for all. `tokens` is [B,T,...]."""
+        refuse_output_attentions(self.layout.config, kwargs)
+        if not torch.compiler.is_compiling():
+            stock_implementation(self.layout.config)
+        self._kind.prepare(tokens, kwargs, layers)
 
-        decoder = self.decoder
-        config: Any = decoder.config
-        refuse_output_attentions(config, kwargs)
-        self.layout.adapter.check_arguments(config, kwargs)
-        is_prepared = self.layout.adapter.is_prepared(kwargs.get("attention_mask"))
-        packing = None if is_prepared else self._prepare_packing(tokens, kwargs)
-        use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-        recomputes = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
-        if layers is None and use_cache and not recomputes and kwargs.get("cache") is None:
-            kwargs["cache"] = DynamicCache(config=config)  # as the decoder would, before it makes the masks
-        if not is_prepared:
-            like = torch.empty((*tokens.shape[:2], 0), dtype=decoder.dtype, device=tokens.device)
-            given = {name: kwargs.get(name) for name in ("attention_mask", "cache", "position_ids")}
-            kwargs["attention_mask"] = self._masks(config, like, **given, packing=packing, layers=layers)
+    def run(self, forward: Callable[..., Any], kwargs: dict[str, Any], current: ForwardPass) -> Any:
+        """Calls a forward of the decoder with arguments that `prepare` has seen."""
+        return self._kind.run(forward, {**kwargs, PASS: current})
 
     def stated_config(self) -> dict[str, Any]:
         """The config keys under which a saved model is patched as this one is."""
@@ -149,78 +134,46 @@ class Installation:
             keys |= {SINK_KEY: options.sink_tokens, LOCAL_KEY: options.local_tokens}
         return keys
 
-    def _prepare_packing(self, tokens: Tensor, kwargs: dict[str, Any]) -> Packing | None:
-        """Packed samples get positions of their own, and no cache unless the caller brings one."""
-        padding, cache = kwargs.get("attention_mask"), kwargs.get("cache")
-        _check_padding(padding)
-        if (packing := find_packing(tokens, kwargs)) is None:
-            return None
-        if not self.layout.family.takes_packed:
-            raise ValueError(
-                f"{self.layout.config.model_type} cannot keep packed sequences apart; pad them instead of marking "
-                "them by cu_seq_lens_q, seq_idx or position_ids that start again"
-            )
-        if cache is None:
-            kwargs["use_cache"] = False
-        elif cache.is_compileable or cache.get_seq_length() or len(tokens) > 1 or padding is not None:
-            raise ValueError(
-                "packed sequences cannot continue a cache, and fill only a dynamic one from one unpadded row"
-            )
-        if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = packing.position_ids(padding)
-        return packing
+    def _speed_up_the_rest(self, model: Any) -> None:
+        layout, backend = self.layout, self.options.backend
+        roots: list[Any] = layout.standalone if layout.decoder is None else [layout.decoder]
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        for root in [*roots, head] if isinstance(head, nn.Module) else roots:
+            replace_modules(root, backend, self._overrides)
+            decode_step.replace_layers(root, backend, self._overrides)
 
-    def _replace_layers(self) -> None:
-        for layer in self.decoder.layers:
-            plan = self.plans.get(vars(layer)["_modules"].get("self_attn"))
-            if plan and "forward" not in vars(layer) and (forward := self.layout.adapter.layer_forward(layer, plan)):
-                self._overrides.attribute(layer, "forward", forward)
+    @property
+    def _adds_loss(self) -> bool:
+        return self._is_applied and self.options.indexer_loss > 0
 
     def _run_model(self, model: nn.Module, stock: Callable[..., Any], **kwargs: Any) -> Any:
         wants_loss = torch.is_grad_enabled() or kwargs.get("labels") is not None
-        if not (self._adds_loss and self.decoder.training and wants_loss) or STEP in kwargs:
+        if not (self._adds_loss and self.layout.whole_decoder.training and wants_loss) or STEP in kwargs:
             return stock(**kwargs)
         return TrainingStep(self.layout, self.plans, self.options).run(model, stock, self.loss_log, kwargs)
 
     def _run_decoder(self, decoder: Decoder, stock: Callable[..., Any], **kwargs: Any) -> Any:
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        if tokens is None:
-            return stock(**kwargs)  # which says what is missing
+        if tokens is None or not self._is_applied:
+            return stock(**kwargs)  # which says if something is missing
         if not tokens.numel():
             raise ValueError(f"the model needs at least one token, but its input has shape {list(tokens.shape)}")
         step: TrainingStep | None = kwargs.pop(STEP, None)
-        self.prepare_arguments(tokens, kwargs)
+        self.prepare(tokens, kwargs)
 
-        factory = self._hook_factories.get(threading.get_ident()) if self._hook_factories else None
-        hook = None if factory is None else factory(kwargs)
+        hook = None
+        if self._hook_factories and (factory := self._hook_factories.get(threading.get_ident())):
+            self.layout.add_cache(kwargs)
+            kwargs.pop("logits_to_keep", None)  # with which a decoder may run some layers for only the last tokens
+            hook = factory(kwargs)
         if self._adds_loss and step is None and hook is None and decoder.training and torch.is_grad_enabled():
             warnings.warn("indexer_loss is added by the whole model, so the decoder alone leaves it out", stacklevel=1)
         current = ForwardPass(hook if step is None else step.hook(hook), keep_all=torch.is_grad_enabled())
-        if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
-            _find_positions(current, kwargs["attention_mask"])
-        output = stock(**kwargs, **{PASS: current})
+        output = self.run(stock, kwargs, current)
         current.hook.finish()
         if step is not None:
             step.finish(output)
         return output
-
-    def _masks(
-        self,
-        config: Config,
-        inputs_embeds: Tensor,
-        attention_mask: Tensor | None,
-        cache: Cache | None,
-        position_ids: Tensor | None = None,
-        *,
-        packing: Packing | None = None,
-        layers: range | None = None,
-        **unused: Any,
-    ) -> Any:
-        """Has the signature of transformers' `create_masks_for_generate`."""
-        config = config.get_text_config()
-        _check_padding(attention_mask)
-        inputs = MaskInputs(config, inputs_embeds, attention_mask, cache, position_ids, packing)
-        return self.layout.adapter.masks(inputs, layers or range(config.num_hidden_layers))
 
     def _save(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """`save_pretrained` of a shallow copy, whose config states the pattern while the model's own is unchanged."""
@@ -236,6 +189,7 @@ class Installation:
 
 def install(model: nn.Module, layout: ModelLayout, pattern: Pattern, options: Options) -> Installation:
     """Patches the model, in place of any earlier patch. One that is refused is left as it was."""
+    stock_implementation(layout.config)
     plans = layout.plan(pattern, options)
     if options.indexer_loss:
         language_model(model, layout)
@@ -260,22 +214,3 @@ def installation_of(model: nn.Module) -> Installation:
     if installation is None or installation.layout.decoder is None:
         raise ValueError("model is not patched; call indexcache.patch(model) first")
     return installation
-
-
-def _check_padding(mask: Tensor | None) -> None:
-    if mask is not None and mask.dim() != 2:
-        raise ValueError(f"attention_mask must be a [batch, tokens] padding mask, not {list(mask.shape)}")
-
-
-def _find_positions(current: ForwardPass, masks: object) -> None:
-    """Ahead of a decode step's layers, which all use them."""
-    counts = masks.get("indexed_attention") if isinstance(masks, dict) else None
-    if isinstance(counts, Tensor):
-        current.positions(counts, 1)
-
-
-def _holds(module: Any, layout: ModelLayout) -> bool:
-    """Whether the module is a transformers model around the decoder, unlike a vision tower or an adapter's wrapper."""
-    from transformers import PreTrainedModel
-
-    return isinstance(module, PreTrainedModel) and id(layout.decoder) in map(id, module.modules())

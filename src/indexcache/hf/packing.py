@@ -26,6 +26,20 @@ class Packing(NamedTuple):
         return earlier - earlier.where(is_first, 0).cummax(1).values
 
 
+def prepare_packing(tokens: Tensor, kwargs: dict[str, Any]) -> Packing | None:
+    """Gives packed samples positions of their own, and no cache unless the caller brings one."""
+    if (packing := find_packing(tokens, kwargs)) is None:
+        return None
+    padding, cache = kwargs.get("attention_mask"), kwargs.get("cache")
+    if cache is None:
+        kwargs["use_cache"] = False
+    elif cache.is_compileable or cache.get_seq_length() or len(tokens) > 1 or padding is not None:
+        raise ValueError("packed sequences cannot continue a cache, and fill only a dynamic one from one unpadded row")
+    if kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = packing.position_ids(padding)
+    return packing
+
+
 def find_packing(tokens: Tensor, kwargs: Mapping[str, Any]) -> Packing | None:
     """From a decoder's arguments: `cu_seq_lens_q`, or else `seq_idx`, or else `position_ids` that start again.
 

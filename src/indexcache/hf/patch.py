@@ -1,22 +1,25 @@
 """`patch`: putting the ops into one transformers model."""
 
+import os
 import warnings
 
 import torch
 from torch import nn
 
 from indexcache import backends
+from indexcache.hf import trial
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Patch, install
 from indexcache.hf.layout import ModelLayout, find_layout
 from indexcache.hf.patch_options import checked_options, with_indexer_loss
 from indexcache.pattern import Pattern
 from indexcache.pattern import config as config_keys
+from indexcache.search_result import named_search
 
 
 def patch(
     model: nn.Module,
-    pattern: Pattern | str | None = None,
+    pattern: Pattern | str | os.PathLike[str] | None = None,
     backend: str | None = None,
     *,
     int8: bool = False,
@@ -28,14 +31,15 @@ def patch(
 ) -> Patch:
     """Makes this one model run truly sparse attention, sharing indices between layers as `pattern` says.
 
-    The default pattern is the config's. `int8` makes the indexers score in the exact int8 mode. Patching again
-    replaces all the options. The weights, the state dict and the config are not changed, and a model that is
-    refused is left as it was. On a CPU, the large linear layers also get a faster kernel for decoding.
+    `pattern` is letters, or a search's file, which also gives its `top_k`. The default is the config's. `int8` makes
+    the indexers score in the exact int8 mode. Patching again replaces all the options. The weights, the state dict and
+    the config's keys are not changed, and a model that is refused is left as it was. On a CPU, linear layers and norms
+    also get faster kernels.
 
-    `top_k` is how many keys a query attends to. For a DSA model it overrides the config's. A dense model needs it, and
-    then selects with its own queries and keys: the result is stock's up to `top_k` tokens, and **an approximation**
-    beyond. Among those keys are always the first `sink_tokens` and the latest `local_tokens`; by default 4 and 64,
-    but at most an eighth and a quarter of `top_k`.
+    `top_k` is how many keys a query attends to. For a DSA model it overrides the config's. A dense model, of any
+    architecture, needs it, and then selects with its own queries and keys: the result is stock's up to `top_k` tokens,
+    and **an approximation** beyond. Among those keys are always the first `sink_tokens` and the latest `local_tokens`;
+    by default 4 and 64, but at most an eighth and a quarter of `top_k`.
 
     In training mode, `indexer_loss` times the multi-layer KL is added to the model's loss. It trains the Full layers'
     indexers for the layers that they serve, and changes no other gradient. With `indexer_warmup`, a model in training
@@ -51,6 +55,8 @@ def patch(
     """
     require_transformers()
     layout = find_layout(model)
+    if search := named_search(pattern):
+        pattern, top_k = search.pattern, search.identity.get("k") if top_k is None else top_k
     options = checked_options(layout, backend, int8, top_k, sink_tokens, local_tokens)
     options = with_indexer_loss(options, indexer_loss, indexer_warmup)
     if backend is not None:
@@ -58,7 +64,9 @@ def patch(
         backends.choose(backend, torch.device("cpu") if device.type == "meta" else device)
     if pattern is not None and not layout.indexed:
         raise ValueError("pattern does not apply: this model has no stack of indexer layers to share between")
-    return install(model, layout, config_pattern(layout) if pattern is None else Pattern(pattern), options).handle
+    letters = config_pattern(layout) if pattern is None else Pattern(pattern)  # type: ignore[arg-type]
+    trial.require_as_stock(layout)
+    return install(model, layout, letters, options).handle
 
 
 def config_pattern(layout: ModelLayout) -> Pattern:

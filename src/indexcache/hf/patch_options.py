@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import warnings
 
 from indexcache import families
-from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, Options, kept_by_default
+from indexcache.attention import dense
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, Options
 from indexcache.hf.layout import ModelLayout
 from indexcache.ops import arguments
 
@@ -19,27 +21,24 @@ def checked_options(
 ) -> Options:
     config, family = layout.config, layout.family
     backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
-    if family.is_dense and top_k in (None, family.config_top_k(config)):
-        top_k = family.config_top_k(config)
+    if family.is_dense:
+        if top_k in (None, family.config_top_k(config)):
+            top_k = family.config_top_k(config)
+            sink_tokens = getattr(config, SINK_KEY, None) if sink_tokens is None else sink_tokens
+            local_tokens = getattr(config, LOCAL_KEY, None) if local_tokens is None else local_tokens
         if top_k is None:
             raise ValueError(families.dense_needs(config.model_type, "top_k"))
-        sink_tokens = getattr(config, SINK_KEY, None) if sink_tokens is None else sink_tokens
-        local_tokens = getattr(config, LOCAL_KEY, None) if local_tokens is None else local_tokens
+        if int8:
+            warnings.warn("int8 is for indexers, so it changes nothing in a dense model", stacklevel=3)
+        return dataclasses.replace(dense.checked_options(top_k, sink_tokens, local_tokens, backend), int8=int8)
+
+    if sink_tokens is not None or local_tokens is not None:
+        raise ValueError("sink_tokens and local_tokens are for dense models; this one has an indexer")
     if top_k is not None:
         top_k, step = arguments.integer("top_k", top_k, least=1), family.top_k_step(config)
         if top_k % step:
             raise ValueError(f"top_k must be a multiple of {step}, since this model selects so many tokens together")
-
-    if top_k is None or not family.is_dense:
-        if sink_tokens is not None or local_tokens is not None:
-            raise ValueError("sink_tokens and local_tokens are for dense models; this one has an indexer")
-        return Options(backend, int8, top_k)
-    sink, local = kept_by_default(top_k)
-    sink = sink if sink_tokens is None else arguments.integer("sink_tokens", sink_tokens, least=0)
-    local = local if local_tokens is None else arguments.integer("local_tokens", local_tokens, least=0)
-    if sink + local >= top_k:
-        raise ValueError(f"top_k must be above sink_tokens + local_tokens, which is {sink + local}, not {top_k}")
-    return Options(backend, int8, top_k, sink, local)
+    return Options(backend, int8, top_k)
 
 
 def with_indexer_loss(options: Options, indexer_loss: float, indexer_warmup: bool) -> Options:

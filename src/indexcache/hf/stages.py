@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.attention.sharing import ForwardPass
-from indexcache.hf.dsa.base_adapter import PASS
 from indexcache.hf.installation import Installation, installation_of
 from indexcache.hf.layout import ModelLayout
+from indexcache.hf.partial import PartialRunner
 from indexcache.protocols import Cache
 
 
@@ -61,28 +61,11 @@ def run_layers(
             raise ValueError(f"indices is missing: layer {layers.start} or a later one shares those of layer {source}")
         current.indices[source] = indices
 
-    hidden_states = run_stage(installation, layers, input_ids, hidden_states, current, **kwargs)
+    if kwargs.get("cache") is not None:
+        kwargs["cache"] = _own_layers(kwargs["cache"], layers, installation.layout)
+    hidden_states = PartialRunner(installation.layout).run(layers, input_ids, hidden_states, current, **kwargs)
     source = _source_across(installation, layers.stop)
     return Stage(hidden_states, None if source is None else current.indices[source])
-
-
-def run_stage(
-    installation: Installation,
-    layers: range,
-    input_ids: Tensor,
-    hidden_states: Tensor | None,
-    current: ForwardPass,
-    **kwargs: Any,
-) -> Tensor:
-    """`run_layers` without its checks, as part of a pass that the caller keeps."""
-    installation.prepare_arguments(input_ids, kwargs, layers)
-    if kwargs.get("position_ids") is None and not installation.layout.adapter.counts_positions(
-        kwargs["attention_mask"]
-    ):
-        past = _past_length(kwargs.get("cache"), layers)
-        kwargs["position_ids"] = torch.arange(input_ids.shape[1], device=input_ids.device)[None] + past
-    view = _view(installation, layers, hidden_states)
-    return type(view).forward(view, input_ids=input_ids, **{**kwargs, "use_cache": False, PASS: current})[0]
 
 
 def why_inseparable(layout: ModelLayout, layers: range) -> str | None:
@@ -99,42 +82,20 @@ def _source_across(installation: Installation, boundary: int) -> int | None:
     return next((source for source in sources if source is not None and source < boundary), None)
 
 
-def _past_length(cache: Cache | None, layers: range) -> int | Tensor:
-    """The decoder would ask layer 0, which another stage owns."""
+def _own_layers(cache: Cache, layers: range, layout: ModelLayout) -> Cache:
+    """The cache as a stage's decoder sees it. That asks the first layer of each type for the past's length, and
+    another stage may have lengthened that one already, or hold it elsewhere.
+    """
     from transformers.cache_utils import CacheLayerMixin
 
-    owned = [] if cache is None else cache.layers[layers.start : layers.stop]
-    return next((layer.get_seq_length() for layer in owned if isinstance(layer, CacheLayerMixin)), 0)
+    while cache.layer_class_to_replicate is not None and len(cache.layers) < layout.config.num_hidden_layers:
+        cache.layers.append(cache.layer_class_to_replicate())
+    owned = cache.layers[layers.start : layers.stop]
+    with_tokens = [layer for layer in owned if isinstance(layer, CacheLayerMixin)]
 
+    def stand_in(other: Any) -> Any:
+        return next(iter([layer for layer in owned if type(layer) is type(other)] or with_tokens), other)
 
-def _view(installation: Installation, layers: range, hidden_states: Tensor | None) -> Any:
-    """A shallow copy of the decoder in which the parts outside the stage do nothing.
-
-    Its stock forward then supplies each family's rotary embeddings and layer arguments.
-    """
-    decoder, family = installation.decoder, installation.layout.family
-    before = [_StandIn(hidden_states, family.returns_indices) for _ in range(layers.start)]
-    after = [_StandIn(None, family.returns_indices) for _ in range(layers.stop, decoder.config.num_hidden_layers)]
-
-    parts = dict(vars(decoder)["_modules"])
-    parts["layers"] = nn.ModuleList([*before, *(decoder.layers[layer] for layer in layers), *after])
-    if hidden_states is not None:
-        # Only the shape, dtype and device of the embeddings matter past layer 0.
-        parts["embed_tokens"] = _StandIn(hidden_states.flatten(2)[..., :1].detach(), returns_pair=False)
-    if after:
-        parts |= {name: nn.Identity() for name in family.final_modules if name in parts}
-    view = copy.copy(decoder)
-    vars(view)["_modules"] = parts
+    view = copy.copy(cache)
+    view.layers = [layer if place in layers else stand_in(layer) for place, layer in enumerate(cache.layers)]
     return view
-
-
-class _StandIn(nn.Module):
-    """Returns `result`, or else its input."""
-
-    def __init__(self, result: Tensor | None, returns_pair: bool) -> None:
-        super().__init__()
-        self.result, self.returns_pair = result, returns_pair
-
-    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor | tuple[Tensor, None]:
-        result = hidden_states if self.result is None else self.result
-        return (result, None) if self.returns_pair else result

@@ -3,23 +3,18 @@
 A small model's decode step spends longer in Python, checking and packing arguments, than in its kernels.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from indexcache.backends import cpu
 from indexcache.backends.gates import Work
-from indexcache.backends.interface import Attention
 from indexcache.backends.row_steps import RowSteps
-from indexcache.cache.keys import Keys
-from indexcache.ops import shapes
 from indexcache.ops.library import can_skip_dispatcher, kernels_may_serve
 from indexcache.ops.linear import Linear
-from indexcache.ops.rows import AppendRows, NormRope
+from indexcache.ops.rows import NormRope
 
-_WORK = Work(("linear", "layer", "attention"))
+_WORK = Work(("linear", "layer"))
 
 
 def may_run(backend: str | None, *inputs: Tensor) -> bool:
@@ -45,21 +40,6 @@ class Prepared:
 
     def norm_rope(self, x: Tensor, steps: RowSteps) -> Tensor:
         return self._add(NormRope(x, "cpu", steps))
-
-    def append_rows(self, cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor) -> None:
-        op = AppendRows(cache, x, starts, 0, "cpu", steps)
-        op.allocate()
-        self._calls.append(op.pack())
-
-    def sparse_attention(self, q: Tensor, keys: Tensor, values: Tensor, indices: Tensor, scale: float) -> Tensor:
-        """For `q` [B,T,H,D], `keys` and `values` [B,S,G,*], and `indices` [B,T,K]."""
-        v_dim = shapes.check_attention(Attention(q, Keys(keys), indices, scale, None, values), None)
-        out, lse = q.new_empty(*q.shape[:3], v_dim), q.new_empty(q.shape[:3], dtype=torch.float32)
-        k, v = (Keys(rows).normalised(q, has_batch=True) for rows in (keys, values))
-        self._calls.append(
-            functools.partial(cpu.sparse_attention, Attention(q, k, indices, scale, None, v.pages), out, lse)
-        )
-        return out
 
     def _add(self, op: Linear | NormRope) -> Tensor:
         out = op.allocate()

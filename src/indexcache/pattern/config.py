@@ -16,6 +16,7 @@ PATTERN_KEYS = ("indexer_types", "index_topk_pattern", *SCHEDULE_KEYS)  # the fi
 # Ours: the layers that have an indexer, in a config whose other keys give a letter to every layer.
 INDEXED_LAYERS_KEY = "indexcache_layers"
 
+_DERIVED_KEYS = ("layer_types", "num_hidden_layers", "max_position_embeddings")
 _LETTERS = {"f": "F", "s": "S", "full": "F", "shared": "S"}
 _TYPES = {"F": "full", "S": "shared"}
 
@@ -60,7 +61,10 @@ def read_config(config: Any) -> dict[str, Any]:
         path = Path(config).expanduser()
         config = read_json_object(path / "config.json" if path.is_dir() else path)
     elif callable(getattr(config, "to_dict", None)):
-        config = config.to_dict()
+        text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        # Some configs work these out from keys of their own, or know them by another name.
+        derived = {key: getattr(text_config, key, None) for key in _DERIVED_KEYS}
+        config = {**text_config.to_dict(), **{key: value for key, value in derived.items() if value is not None}}
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, a transformers config or a path, not {type(config).__name__}")
     if isinstance(config.get("text_config"), Mapping):

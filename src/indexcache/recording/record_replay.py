@@ -101,7 +101,7 @@ def _description(installation: Installation) -> dict[str, Any]:
         "model_type": config.model_type,
         "layers": config.num_hidden_layers,
         "vocab_size": config.vocab_size,
-        "hidden_size": installation.decoder.embed_tokens.weight.shape[-1],
+        "hidden_size": layout.whole_decoder.get_input_embeddings().weight.shape[-1],
         "index_topk": top_k,
         "keys_selected": layout.family.selection_width(config, top_k),
         "pattern": "".join("F" if plan.is_full else "S" for plan in plans),

@@ -27,7 +27,6 @@ from indexcache.checkpoint.stand_ins import make_trainable, stored_modules
 from indexcache.files import require_writable_file
 from indexcache.hf.installation import Installation
 from indexcache.hf.layout import find_layout
-from indexcache.hf.stages import run_stage
 from indexcache.hf.training import has_adapter, require_indexer_weights
 from indexcache.ops import arguments
 from indexcache.pattern import Pattern
@@ -142,7 +141,7 @@ def check_options(model: nn.Module, *, steps: int, warmup: float, learning_rate:
 
 class _Trainer:
     def __init__(self, model: CalibrationModel, installation: Installation, multi_layer: bool) -> None:
-        self._model, self._installation = model, installation
+        self._model = model
         served = teachers(installation.plans[attention] for attention in model.layout.indexed)
         self._teachers = served if multi_layer else {layer: [layer] for layer in served}
         self._log_scales: dict[int, Tensor] = {}  # by layer
@@ -190,7 +189,7 @@ class _Trainer:
     def _forward(self, tokens: Tensor, hook: Hook, with_model: bool) -> Tensor:
         with torch.set_grad_enabled(with_model):
             current = ForwardPass(hook, keep_all=with_model)
-            return run_stage(self._installation, range(self._model.depth), tokens, None, current)
+            return self._model.runner.run(range(self._model.depth), tokens, None, current)
 
 
 def _weights_to_train(indexer: nn.Module) -> list[nn.Parameter]:

@@ -19,7 +19,6 @@ from indexcache.calibrate.data import spread
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
 from indexcache.calibrate.sweep.run import Letters, sweep
-from indexcache.hf.stages import run_stage
 from indexcache.protocols import Tokenizer
 from indexcache.search_result import SearchResult
 
@@ -98,7 +97,7 @@ def _seconds(model: CalibrationModel, patterns: dict[str, str | None], tokens: T
     for name in [*patterns] * (1 if model.is_streamed else 3):
         model.set_letters(patterns[name])
         started = time.perf_counter()
-        model.decoder(input_ids=tokens, use_cache=False)[0][0, 0].tolist()  # waits for the device
+        model.layout.whole_decoder(input_ids=tokens, use_cache=False)[0][0, 0].tolist()  # waits for the device
         times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -107,7 +106,8 @@ def _overlap(model: CalibrationModel, start: str, tokens: Tensor) -> dict[str, A
     """The share of one layer's keys that another selects too, for queries in the second half of a sample."""
     length = tokens.shape[1]
     marker = _KeyMarker(spread(range(length // 2, length), _OVERLAP_QUERIES))
-    run_stage(model.set_pattern(start), range(model.depth), tokens, None, ForwardPass(marker))
+    model.set_pattern(start)
+    model.runner.run(range(model.depth), tokens, None, ForwardPass(marker))
     marks = list(marker.marks.values())
     shares = [[round(int((own & other).sum()) / int(own.sum()), 3) for other in marks] for own in marks]
     return {"layers": list(marker.marks), "shares": shares}

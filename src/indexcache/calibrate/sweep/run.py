@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -10,13 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from indexcache.attention.sharing import ForwardPass
+from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.sweep.calls import LayerCall, capture_calls, final_states
 from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY, group_size
 from indexcache.calibrate.sweep.stash import Stash, Stashed
 from indexcache.calibrate.sweep.together import rereads_experts, run_together
-from indexcache.hf.dsa.base_adapter import PASS
+from indexcache.hf.partial import LayerCall
 from indexcache.progress import bar
 
 _T = TypeVar("_T")
@@ -94,12 +92,12 @@ class _Sweep:
         self._place_of = {layer: place for place, layer in enumerate(model.indexed_layers)}
 
     def start(self, number: int, tokens: Tensor, patterns: Sequence[Letters]) -> _Lane:
-        hidden, calls = capture_calls(self._model.layout, tokens)
+        hidden, calls = self._model.runner.layer_calls(tokens)
         return _Lane(_Sample(number, tokens, calls, hidden.device), patterns, self._stash.put({"hidden": hidden}))
 
     def through(self, layer: int, lanes: list[_Lane]) -> list[_Lane]:
         """The lanes after a layer. One divides if its patterns differ there."""
-        module = self._model.decoder.layers[layer]
+        module = self._model.layout.decoder_layers[layer]
         steps = [(lane, *branch) for lane in lanes for branch in self._branches(lane, layer)]
         last_step = {id(lane): place for place, (lane, _, _) in enumerate(steps)}
         size = max(lane.activations.tensors["hidden"].nbytes for lane in lanes)
@@ -108,7 +106,7 @@ class _Sweep:
         after = []
         for first in range(0, len(steps), count):
             group = steps[first : first + count]
-            calls, collectors = zip(*(self._prepare(module, layer, *step) for step in group), strict=True)
+            calls, collectors = zip(*(self._prepare(layer, *step) for step in group), strict=True)
             outputs = run_together(module, calls)
             for place, (lane, _, _) in enumerate(group, first):
                 if last_step[id(lane)] == place:
@@ -119,7 +117,7 @@ class _Sweep:
     def finish(self, lane: _Lane) -> Tensor:
         hidden = lane.activations.get(lane.sample.device)["hidden"]
         self._stash.release(lane.activations)
-        return final_states(self._model.layout, lane.sample.tokens, hidden)
+        return self._model.runner.final_states(lane.sample.tokens, hidden)
 
     def _branches(self, lane: _Lane, layer: int) -> Iterator[tuple[list[Letters], bool]]:
         """Its patterns by their letter for this layer, and whether that is S."""
@@ -129,9 +127,9 @@ class _Sweep:
         return ((patterns, shares) for patterns, shares in ((others, False), (sharing, True)) if patterns)
 
     def _prepare(
-        self, module: Any, layer: int, lane: _Lane, patterns: list[Letters], shares: bool
-    ) -> tuple[Callable[[], Any], Callable[[Any], _Lane]]:
-        """The layer's call, and a function that makes the next lane from its output."""
+        self, layer: int, lane: _Lane, patterns: list[Letters], shares: bool
+    ) -> tuple[LayerCall, Callable[[Any], _Lane]]:
+        """All the layer's arguments, and a function that makes the next lane from its output."""
         args, kwargs = lane.sample.calls[layer]
         tensors, current = lane.activations.get(lane.sample.device), ForwardPass()
         current.pools = dict(lane.pools)
@@ -151,4 +149,4 @@ class _Sweep:
             kept |= {} if source is None else {"indices": current.indices[source]}
             return _Lane(lane.sample, patterns, self._stash.put(kept), source, current.pools, lane.shared | shared)
 
-        return functools.partial(module, tensors["hidden"], *args, **kwargs), collect
+        return LayerCall((tensors["hidden"], *args), kwargs), collect

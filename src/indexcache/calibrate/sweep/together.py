@@ -5,14 +5,12 @@ all the calls, and each then runs again with the results of its attention and of
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
-from indexcache.calibrate.sweep.calls import Function, replaced
 from indexcache.checkpoint.stand_ins import Routed, StoredExperts, stored_modules
-
-_T = TypeVar("_T")
+from indexcache.hf.partial import LayerCall, with_stand_ins
 
 
 class _ReachedExpertsError(Exception):
@@ -25,18 +23,16 @@ def rereads_experts(layer: nn.Module) -> bool:
     return any(x.is_streamed and not x.store.holds_experts for x in _experts_in(layer).values())
 
 
-def run_together(layer: nn.Module, calls: Sequence[Callable[[], _T]]) -> list[_T]:
-    """Each of `calls` runs `layer` once."""
+def run_together(layer: nn.Module, calls: Sequence[LayerCall]) -> list[Any]:
+    """The layer's output for each call."""
     if len(calls) == 1 or not rereads_experts(layer):
-        return [call() for call in calls]
-    path, experts = next(iter(_experts_in(layer).items()))
-    parent, _, name = path.rpartition(".")
+        return [layer(*call.args, **call.kwargs) for call in calls]
+    experts = next(iter(_experts_in(layer).values()))
 
-    def attempt(call: Callable[[], _T], attention: dict[str, nn.Module], serve: Callable[..., Tensor]) -> _T:
-        with replaced(layer, **attention), replaced(layer.get_submodule(parent), **{name: Function(serve)}):
-            return call()
+    def attempt(call: LayerCall, attention: dict[nn.Module, Callable[..., Any]], serve: Callable[..., Tensor]) -> Any:
+        return with_stand_ins(layer, {**attention, experts: serve})(*call.args, **call.kwargs)
 
-    attentions = [{key: _once(x) for key, x in layer.named_children() if key.endswith("attn")} for _ in calls]
+    attentions = [{x: _once(x) for name, x in layer.named_children() if name.endswith("attn")} for _ in calls]
     routed = []
     for call, attention in zip(calls, attentions, strict=True):
         try:
@@ -56,7 +52,7 @@ def _stop(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> 
     raise _ReachedExpertsError(Routed(hidden_states, top_k_index, top_k_weights))
 
 
-def _once(module: nn.Module) -> nn.Module:
+def _once(module: nn.Module) -> Callable[..., Any]:
     """Runs `module` at the first call, and repeats its result at the next."""
     results: list[Any] = []
 
@@ -65,4 +61,4 @@ def _once(module: nn.Module) -> nn.Module:
             results.append(module(*args, **kwargs))
         return results[0]
 
-    return Function(forward)
+    return forward

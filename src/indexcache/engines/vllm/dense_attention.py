@@ -1,6 +1,6 @@
 """Sparse attention for a dense model's layer, whose own queries and keys are the indexer, as in docs/dense.md."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +8,10 @@ from torch.nn import functional
 from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_gather
 
 from indexcache import ops
-from indexcache.attention import own_keys
-from indexcache.attention.indexing import IndexerQuery
+from indexcache.attention import dense
+from indexcache.attention.call import KeyValues
+from indexcache.attention.own_keys import Kept
 from indexcache.attention.plan import LayerPlan
-from indexcache.engines.vllm.key_means import KeyMeans
 from indexcache.engines.vllm.paged_caches import LayerCache
 from indexcache.engines.vllm.step import Step
 
@@ -44,7 +44,6 @@ class DenseAttention(nn.Module):
         self.plan, self.indices, self.scale = plan, indices, scale
         self.head_dim, name, groups = stock.head_size, stock.layer_name, stock.num_kv_heads
         self.cache = GroupedCache(vllm_config, name, groups, self.head_dim, has_values=True)
-        self.key_means = KeyMeans()
         # A score sums over the heads of all ranks, so with several a Full layer keeps a copy of every rank's keys.
         self.all_keys = None
         if plan.is_full and (ranks := get_tensor_model_parallel_world_size()) > 1:
@@ -64,27 +63,14 @@ class DenseAttention(nn.Module):
             own_step = self.all_keys.step()
             assert own_step is not None
             all_q, all_k = (tensor_model_parallel_all_gather(x.contiguous(), 1) for x in (q, k))
-            indices.copy_(self._select(own_step, all_q, all_k, *self.all_keys.extend(own_step, all_k)))
+            indices.copy_(self._select(own_step, all_q, *self.all_keys.extend(own_step, all_k)))
         elif self.plan.is_full:
-            indices.copy_(self._select(step, q, k, keys))
-        out = ops.sparse_attention(q, keys, indices, scale=self.scale, v=values)[0].flatten(1)
+            indices.copy_(self._select(step, q, keys))
+        out = dense.attend(self.plan, q[None], KeyValues(keys, self.scale, values), indices[None])[0].flatten(1)
         return out if length == len(query) else functional.pad(out, (0, 0, 0, len(query) - length))
 
-    def _select(self, step: Step, q: Tensor, new_keys: Tensor, keys: ops.PagedCache) -> Tensor:
-        """[T,top_k], for `q` [T,H,D] and `new_keys` [T,G,D], which are in `keys` already."""
-        options = self.plan.options
-        assert options.top_k is not None
-        mean_keys = self.key_means.update(step, keys.pages, new_keys)
-        margin = own_keys.threshold_margin(step.positions, options.top_k, self.scale)
-        bias = own_keys.threshold_bias(q[None], mean_keys[None], margin)
-        indexing = own_keys.OwnKeysIndexing(
-            plan=self.plan,
-            positions=step.positions,
-            keys=cast(Tensor, keys),  # `select` only hands them to the op
-            queries=lambda span: IndexerQuery(q[None], torch.ones_like(bias), bias),
-            heads=q.shape[1],
-            top_k=options.top_k,
-            sink_tokens=options.sink_tokens,
-            local_tokens=options.local_tokens,
-        )
-        return indexing.select(slice(0, len(q)))[0]
+    def _select(self, step: Step, q: Tensor, keys: ops.PagedCache) -> Tensor:
+        """[T,top_k], for `q` [T,H,D]."""
+        options, ends = self.plan.options, step.ends[None]
+        kept = Kept.of(torch.zeros_like(ends), ends, options.sink_tokens, options.local_tokens)
+        return dense.select(q[None], keys, self.scale, kept, options)[0]

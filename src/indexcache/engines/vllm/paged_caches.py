@@ -22,7 +22,6 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         common, page_size = common_attn_metadata, self.kv_cache_spec.block_size
         return Step.of(
             block_table=common.block_table_tensor[: common.num_reqs, : -(-common.max_seq_len // page_size)],
-            page_size=page_size,
             query_starts=common.query_start_loc[: common.num_reqs + 1],
             slots=common.slot_mapping[: common.num_actual_tokens],
             lengths=common.seq_lens[: common.num_reqs],

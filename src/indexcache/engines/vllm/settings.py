@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from indexcache import families
-from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, kept_by_default, sources
+from indexcache.attention import dense
+from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, sources
 from indexcache.engines.vllm import DENSE_MODELS, MODELS
 from indexcache.engines.vllm.scaled_rope import rope_scaling
 from indexcache.pattern import Pattern
@@ -27,14 +28,11 @@ def is_dense_and_asked(config: Any) -> bool:
     """Whether this model has no indexer, and its config asks for a selection all the same."""
     model = config.model_config.hf_config
     is_asked = any(getattr(model, key, None) is not None for key in ("index_topk", *PATTERN_KEYS))
-    return is_asked and families.by_config({"model_type": model.model_type}).is_dense
+    return is_asked and families.by_config(read_config(model)).is_dense
 
 
-def is_asked_in_vain(config: Any) -> bool:
-    """Whether --hf-overrides gives a k to a model that has no indexer, and that we know nothing of."""
-    model, overrides = config.model_config.hf_config, config.model_config.hf_overrides
-    is_unknown = families.by_model_type(model.model_type) is None and not hasattr(model, "index_head_dim")
-    return is_unknown and isinstance(overrides, dict) and "index_topk" in overrides
+def is_servable_dense(config: Any) -> bool:
+    return config.model_config.architecture in (*DENSE_MODELS, *DENSE_MODELS.values())
 
 
 def check(config: Any) -> None:
@@ -60,13 +58,15 @@ def _check_dsa(config: Any) -> None:
     for key in ("index_topk", "q_lora_rank"):
         if not isinstance(getattr(model, key, None), int) or getattr(model, key) < 1:
             raise ValueError(f"the model's config has no {key}, so it is not a DSA model that indexcache can serve")
-    is_fp8(config), rope_scaling(model), uses_our_layers(config), scheme_of(getattr(model, "quantization_config", None))
+    # Each of these raises for a setting that it cannot read.
+    is_fp8(config)
+    uses_our_layers(config)
+    rope_scaling(model)
+    scheme_of(getattr(model, "quantization_config", None))
 
 
 def _check_dense(config: Any) -> None:
-    model, architecture = config.model_config.hf_config, config.model_config.architecture
-    if architecture not in (*DENSE_MODELS, *DENSE_MODELS.values()):
-        raise ValueError(f"of dense models, only {' and '.join(DENSE_MODELS)} select in vLLM, not {architecture}")
+    model = config.model_config.hf_config
     dense_options(model)
     if len(Layers.of(read_config(model)).indexed) < model.num_hidden_layers or config.model_config.get_sliding_window():
         raise ValueError("a dense model with a sliding window cannot select in vLLM; remove index_topk")
@@ -84,11 +84,8 @@ def dense_options(model: Any) -> Options:
     if "index_topk" not in keys:
         raise ValueError("a dense model needs index_topk beside its pattern, to say how many keys to select")
     top_k = check_count("index_topk", keys["index_topk"], minimum=1)
-    defaults = dict(zip((SINK_KEY, LOCAL_KEY), kept_by_default(top_k), strict=True))
-    sink, local = (check_count(key, keys.get(key, default), minimum=0) for key, default in defaults.items())
-    if sink + local >= top_k:
-        raise ValueError(f"index_topk must be above {' + '.join(defaults)}, which is {sink + local}, not {top_k}")
-    return Options(top_k=top_k, sink_tokens=sink, local_tokens=local)
+    sink, local = (check_count(key, keys[key], minimum=0) if key in keys else None for key in (SINK_KEY, LOCAL_KEY))
+    return dense.checked_options(top_k, sink, local)
 
 
 def uses_our_layers(config: Any) -> bool:
@@ -121,9 +118,12 @@ def plans(config: Any, options: Options) -> dict[int, LayerPlan]:
 def pattern(config: Any) -> Pattern:
     """The config's, unless --hf-overrides has a key for it: transformers fills indexer_types before those apply."""
     keys, overrides = read_config(config.model_config.hf_config), config.model_config.hf_overrides
-    given = [key for key in PATTERN_KEYS if isinstance(overrides, dict) and overrides.get(key) is not None]
-    outranking = PATTERN_KEYS[: min(2, PATTERN_KEYS.index(given[0]))] if given else ()
-    return Pattern(read_letters({key: value for key, value in keys.items() if key not in outranking}))
+    given = {key for key in PATTERN_KEYS if isinstance(overrides, dict) and overrides.get(key) is not None}
+    for key in ("indexer_types", "index_topk_pattern"):  # each outranks the keys after it
+        if key in given or not given:
+            break
+        keys.pop(key, None)
+    return Pattern(read_letters(keys))
 
 
 def is_fp8(config: Any) -> bool:

@@ -3,7 +3,6 @@
 from indexcache.families.base_family import Family
 from indexcache.hf.dsa.base_adapter import Adapter
 from indexcache.hf.dsa.deepseek_v4_adapter import DeepseekV4Adapter
-from indexcache.hf.dsa.dense import DenseAdapter
 from indexcache.hf.dsa.glm5_next_adapter import Glm5NextAdapter
 from indexcache.hf.dsa.kolibri_adapter import KolibriAdapter
 from indexcache.hf.dsa.latent_adapter import LatentAdapter
@@ -14,7 +13,6 @@ _ADAPTERS: dict[str | None, type[Adapter]] = {
     "latent": LatentAdapter,
     "glm5_next": Glm5NextAdapter,
     "deepseek_v4": DeepseekV4Adapter,
-    "dense": DenseAdapter,
     "qwen4": Qwen4Adapter,
     "minimax_m3_vl": MiniMaxAdapter,
     "kolibri1_1": KolibriAdapter,

@@ -6,18 +6,15 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.sharing import ForwardPass
+from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.families.base_family import Family
 from indexcache.hf import index_cache
+from indexcache.hf.compat import refuse_output_attentions
 from indexcache.hf.masks import MaskInputs
-from indexcache.protocols import AttentionModule, Cache, Config, IndexerModule
-
-# The keyword under which a ForwardPass travels from the decoder to its layers. Gradient checkpointing keeps
-# a layer's keywords for its recomputation, so that too reads the indices of its own pass.
-PASS = "indexcache_pass"
+from indexcache.protocols import AttentionModule, Cache, IndexerModule
 
 # Takes a stock module, its layer's plan, and then the stock forward's arguments by name.
 Forward = Callable[..., Any]
@@ -30,17 +27,6 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         """The modules of a layer to patch, with the forward that each gets."""
-
-    def layer_forward(self, layer: nn.Module, plan: LayerPlan) -> Callable[..., Any] | None:
-        """A forward for the whole decoder layer, if it can run a decode step faster than its modules do."""
-        return None
-
-    def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:  # noqa: B027
-        """Raises if the decoder is asked for something that this kind of layer cannot do."""
-
-    def makes_masks_for(self, model: object) -> bool:
-        """Whether `generate` may take its masks from `masks`, for this model around the decoder."""
-        return True
 
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
         """The decoder's `attention_mask` for running `layers`, whose caches give the past length."""
@@ -55,14 +41,6 @@ class Adapter(abc.ABC):
         if layer_type == "indexed_attention":
             return inputs.counts(layer)
         return inputs.window(layer) if layer_type == "sliding_attention" else inputs.stock(layer_type, layer)
-
-    def is_prepared(self, attention_mask: object) -> bool:
-        """Whether `masks` made this, as it has by now when `generate` uses a static cache."""
-        return isinstance(attention_mask, dict)
-
-    def counts_positions(self, masks: Any) -> bool:
-        """Whether the decoder works out missing position_ids from these masks, rather than from its cache."""
-        return False
 
     def top_k(self, indexer: IndexerModule, plan: LayerPlan) -> int:
         return plan.options.top_k or self.family.top_k(indexer)
@@ -82,11 +60,6 @@ def current_pass(kwargs: Mapping[str, Any]) -> ForwardPass:
     return kwargs.get(PASS) or ForwardPass()
 
 
-def refuse_output_attentions(config: Config, kwargs: Mapping[str, Any]) -> None:
-    if kwargs.get("output_attentions", config.output_attentions):
-        raise ValueError("a patched model never forms the attention matrix, so output_attentions is not available")
-
-
 def layer_indices(
     plan: LayerPlan,
     current: ForwardPass,
@@ -95,19 +68,13 @@ def layer_indices(
     kwargs: Mapping[str, Any],
     run_indexer: Callable[[], Tensor],
 ) -> Tensor:
-    """The slots [B,T,k] that a layer attends to: its own indexer's choice, or its source's. Given ones win."""
-    indices = kwargs.get("topk_indices")
-    if indices is None and plan.is_full:
-        indices = run_indexer()
-    elif indices is None:
+    """The slots [B,T,k] that a layer attends to."""
+    if not plan.is_full and kwargs.get("topk_indices") is None:
         index_cache.drop(cache, plan.layer)
-        previous = kwargs.get("prev_topk_indices")
-        indices = current.lookup(plan) if previous is None else previous
+    indices = current.indices_for(plan, kwargs, run_indexer)
     if indices.dim() not in (3, 4) or indices.shape[:2] != hidden.shape[:2]:
         batch, length = hidden.shape[:2]
         raise ValueError(f"layer {plan.layer} needs indices of shape [{batch}, {length}, k], not {list(indices.shape)}")
-    if plan.is_full:
-        current.store(plan, indices)
     return indices.to(hidden.device)
 
 

@@ -15,6 +15,7 @@ from indexcache.attention.chunks import Tokens, only_selected
 from indexcache.attention.indexing import IndexerQuery, Indexing, consecutive, spread_outliers
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import Rope, rotate_last_pairs
+from indexcache.attention.sharing import PASS
 from indexcache.hf import index_cache
 from indexcache.hf.dsa.base_adapter import (
     PASS,
@@ -45,9 +46,6 @@ class DeepseekV4Adapter(Adapter):
             compressing = (layer for layer in layers if layer_types[layer] != "sliding_attention")
             masks["compression"] = inputs.counts(next(compressing, layers[0]))
         return masks
-
-    def counts_positions(self, masks: Any) -> bool:
-        return "compression" in masks
 
     def attend(
         self,

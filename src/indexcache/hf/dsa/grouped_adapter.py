@@ -11,10 +11,10 @@ from indexcache.attention.chunks import Tokens, by_chunks, tokens_in
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import rotate_first
-from indexcache.attention.sharing import ForwardPass
+from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.families.grouped_family import GroupedFamily, split_heads
 from indexcache.hf import kv_cache
-from indexcache.hf.dsa.base_adapter import PASS, Adapter, Forward, layer_indices, start_attention
+from indexcache.hf.dsa.base_adapter import Adapter, Forward, layer_indices, start_attention
 from indexcache.protocols import AttentionModule, Cache, GroupedModule, IndexerModule
 
 

@@ -16,7 +16,8 @@ from indexcache.attention.indexing import IndexerQuery, consecutive
 from indexcache.attention.own_keys import OwnKeysIndexing
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
-from indexcache.hf.dsa.base_adapter import PASS, Forward, current_pass, layer_indices, start_attention, stock_code
+from indexcache.attention.sharing import PASS
+from indexcache.hf.dsa.base_adapter import Forward, current_pass, layer_indices, start_attention, stock_code
 from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
 from indexcache.hf.masks import window_slots
 from indexcache.protocols import AttentionModule, Cache, GroupedModule, IndexerModule

@@ -14,6 +14,7 @@ from indexcache.attention.latent import Absorbed, rotate_latent
 from indexcache.attention.plan import LayerPlan, Options
 from indexcache.attention.positions import Positions
 from indexcache.attention.rope import Rope, rotate_part, with_rope
+from indexcache.attention.sharing import PASS
 from indexcache.backends.row_steps import RowSteps
 from indexcache.families.latent_family import LatentFamily
 from indexcache.hf import index_cache, kv_cache, sharded

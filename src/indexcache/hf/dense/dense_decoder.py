@@ -1,0 +1,105 @@
+"""Sending a dense decoder's attention and masks to our functions, and running its passes."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from indexcache.attention.plan import LayerPlan
+from indexcache.hf import kv_cache
+from indexcache.hf.compat import ROUTED, stock_implementation
+from indexcache.hf.dense import attention_function, mask_function
+from indexcache.hf.layout import ModelLayout
+from indexcache.hf.overrides import Overrides
+from indexcache.hf.packing import prepare_packing
+from indexcache.protocols import AttentionModule, Cache, Config
+
+
+class DenseDecoder:
+    def __init__(self, layout: ModelLayout) -> None:
+        self._layout = layout
+
+    def install(self, model: nn.Module, plans: dict[AttentionModule, LayerPlan], overrides: Overrides) -> None:
+        for attention, plan in plans.items():
+            overrides.attribute(attention, attention_function.PLAN, plan)
+        for module in self._layout.holders(model):
+            if start := getattr(module, "init_continuous_batching", None):
+                unrouted = functools.partial(_unrouted, self._layout.config, start)
+                overrides.attribute(module, "init_continuous_batching", unrouted)
+        _route(self._layout.config)
+
+    def remove(self) -> None:
+        _unroute(self._layout.config)
+
+    def prepare(self, tokens: Tensor, kwargs: dict[str, Any], layers: range | None) -> None:
+        """transformers makes the masks, but it finds packed samples in fewer cases than `prepare_packing` does."""
+        from transformers.masking_utils import create_masks_for_generate
+
+        config, padding = self._layout.config, kwargs.get("attention_mask")
+        if not _is_ordinary(kwargs.get("cache")):
+            return
+        _route(config)  # again, if `set_attn_implementation` or another model with this config has undone it
+        is_padding = padding is None or (isinstance(padding, Tensor) and padding.dim() == 2)
+        if not is_padding or (packing := prepare_packing(tokens, kwargs)) is None:
+            return
+        if padding is not None and not padding.all():
+            raise ValueError("packed sequences cannot be padded too; make the padding a sequence of its own")
+        with_breaks = torch.arange(tokens.shape[1], device=tokens.device) + packing.sequences
+        like = torch.empty((*tokens.shape[:2], 0), dtype=self._layout.whole_decoder.dtype, device=tokens.device)
+        kwargs["attention_mask"] = create_masks_for_generate(config, like, None, None, with_breaks)
+
+    def run(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        cache, config = kwargs.get("cache"), self._layout.config
+        if "read_index" in kwargs:  # continuous batching, which between passes must find its own implementation
+            _route(config)
+            try:
+                return forward(**kwargs)
+            finally:
+                _unroute(config)
+        if cache is None or kv_cache.growable_layer(cache, self._layout.layers.indexed[0]) is None:
+            return forward(**kwargs)
+        if "update" in vars(cache):  # it is somebody else's
+            return forward(**kwargs)
+        vars(cache)["update"] = functools.partial(_update_in_place, copy.copy(cache))
+        try:
+            return forward(**kwargs)
+        finally:
+            del vars(cache)["update"]
+
+
+def _update_in_place(
+    cache: Cache, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """Has the signature of `Cache.update`, and takes its place for one pass."""
+    return kv_cache.append(cache, layer_idx, key_states, value_states, kwargs.get("kwargs", {}))
+
+
+def _is_ordinary(cache: object) -> bool:
+    import transformers
+
+    return cache is None or isinstance(cache, transformers.Cache)
+
+
+def _route(config: Config) -> None:
+    """The name keeps that of the implementation which serves what we leave."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    if str(config._attn_implementation).startswith(ROUTED):
+        return
+    stock = stock_implementation(config)
+    AttentionInterface.register(ROUTED + stock, functools.partial(attention_function.attention, stock))
+    AttentionMaskInterface.register(ROUTED + stock, functools.partial(mask_function.mask, stock))
+    config._attn_implementation = {"": ROUTED + stock}  # a plain name would go to the sub-configs too
+
+
+def _unroute(config: Config) -> None:
+    config._attn_implementation = {"": stock_implementation(config)}
+
+
+def _unrouted(config: Config, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Continuous batching takes only the implementations that it knows by name."""
+    _unroute(config)
+    return function(*args, **kwargs)
