@@ -4,7 +4,7 @@ A plain linear layer's matrix is its weight, which is read where it lies. An ada
 makes the module compute something else, and applying it to the identity then reveals the matrix. That is far too slow
 to do for each token, so the result is kept until the module changes. Two checks notice a change:
 
-- on every call, the module's attributes and a checksum of its tensors;
+- on every call, a snapshot of the module and a checksum of its tensors;
 - its own output for the new tokens' latents. A decode step skips this, unless the module holds a hook or a function.
 """
 
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.attention.chunks import token_spans
-from indexcache.hf import dropout, module_state
-from indexcache.hf.stock import has_stock_forward
+from indexcache.hf import dropout
+from indexcache.hf.changes import Snapshot, checksums, has_hooks, has_stock_forward, is_unwatched
+from indexcache.hf.overrides import current_forward
 
 _MAX_ERROR = 0.06  # admits layers that round their input to FP8
 _CHECKED_TOKENS = 16
@@ -36,7 +37,8 @@ class _Found:
     """A matrix, and the means to tell cheaply whether an output came from it."""
 
     matrix: Tensor  # [out,in]
-    settings: object = None  # of the module, when it was last seen to apply this
+    snapshot: Snapshot | None = None  # of the module, when it was last seen to apply this
+    call: object = None  # how it was called then
     checksums: list[bytes] | None = None  # of its tensors; None if the matrix is the weight itself
     tolerance: float = _MAX_ERROR
 
@@ -65,9 +67,9 @@ class ProjectionMatrix:
 
         Those are `latents`, with more columns under dropout. `new_latents` are the new tokens' among them.
         """
-        if _is_plain(module) and not module_state.has_hooks(module):
+        if _is_plain(module) and is_unwatched(module):
             return module.get_parameter("weight"), latents
-        if _knows_its_matrix(module) and not module_state.has_hooks(module):
+        if _knows_its_matrix(module) and is_unwatched(module):
             return cast(_KnownMatrix, module).matrix(), latents
         if dropout.has_active_dropout(module):
             return self._get_under_dropout(module, latents)
@@ -87,7 +89,7 @@ class ProjectionMatrix:
         found = self._found if self._is_current(module, latents) else None
         is_decoding = has_cache and latents.shape[2] == 1
         is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
-        if found is not None and is_decoding and not is_trained and not module_state.has_hidden_state(module):
+        if found is not None and is_decoding and not is_trained and not _has_hidden_state(module):
             return found.matrix
 
         sample, outputs = _apply(module, latents)
@@ -96,8 +98,9 @@ class ProjectionMatrix:
         if found is None or found.error(sample, outputs) > found.tolerance:
             found = self._find(module, sample, outputs)
             if found.matrix is not getattr(module, "weight", None):
-                found.checksums = module_state.checksums(module)
-        found.settings = module_state.settings(module, latents)  # only now, since a call may change a counter
+                found.checksums = checksums(module)
+        found.snapshot = Snapshot(module, thorough=True)  # only now, since a call may change a counter
+        found.call = _call(module, latents)
         # Weights are offloaded for want of memory, so their matrix is held only for the tokens to come.
         is_kept = has_cache or not any(weight.is_meta for weight in module.parameters())
         self._found = found if is_kept else None
@@ -105,16 +108,14 @@ class ProjectionMatrix:
 
     def _is_current(self, module: nn.Module, latents: Tensor) -> bool:
         found = self._found
-        if found is None or found.settings != module_state.settings(module, latents):
+        if found is None or found.snapshot is None or found.call != _call(module, latents):
             return False
-        if found.checksums is None:
-            return found.matrix is module.weight
-        return found.checksums == module_state.checksums(module)
+        return found.snapshot.is_current() and (found.checksums is None or found.checksums == checksums(module))
 
     def _find(self, module: nn.Module, sample: Tensor, outputs: Tensor) -> _Found:
         """Hooks are shown the identity only if they change the result, so one that observes sees only real tokens."""
         unhooked = _if_hooks_only_observe(module, sample, outputs)
-        if unhooked is not None and _is_plain(module):
+        if unhooked is not None and _is_plain(module) and has_stock_forward(module):
             found = _Found(module.get_parameter("weight"))
         else:
             found = _Found(self._probe(module if unhooked is None else unhooked, sample))
@@ -138,24 +139,38 @@ class ProjectionMatrix:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Linear
-        and type(vars(module)["_parameters"].get("weight")) is nn.Parameter
-        and module.bias is None
-        and has_stock_forward(module)
-    )
+    return type(module) is nn.Linear and type(module._parameters.get("weight")) is nn.Parameter and module.bias is None
 
 
 def _knows_its_matrix(module: nn.Module) -> bool:
     """Subclasses of `nn.Linear` only, since a wrapper may mean something else by the name."""
     has_method = isinstance(module, nn.Linear) and callable(getattr(type(module), "matrix", None))
-    return has_method and module.bias is None and has_stock_forward(module)
+    return has_method and module.bias is None
+
+
+def _call(module: nn.Module, latents: Tensor) -> object:
+    """What a module's output depends on, besides its own state and the values of its input."""
+    device = latents.device.type
+    has_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast_dtype = torch.get_autocast_dtype(device) if has_autocast else None
+    return module, latents.dtype, latents.device, torch.is_inference_mode_enabled(), autocast_dtype
+
+
+def _has_hidden_state(module: nn.Module) -> bool:
+    """Whether it holds a function, such as a hook or a replaced forward, which may depend on anything."""
+    for part in module.modules():
+        if getattr(current_forward(part), "__func__", None) is not type(part).forward:
+            return True
+        others = (value for name, value in vars(part).items() if name not in ("forward", "_old_forward"))
+        if any(callable(value) and not isinstance(value, type) for value in others):
+            return True
+    return has_hooks(module)
 
 
 def _apply(module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:
     """Some of the last latents, and the module's output for them. Hooks are shown all of the latents, as in stock."""
     batch, _, length, width = latents.shape
-    if module_state.has_hooks(module):
+    if has_hooks(module):
         *earlier, last = token_spans(batch, length, 64 * width)  # GLM-5's output is 56 times as wide
         for span in earlier:
             module(latents[:, :, span])
@@ -166,12 +181,36 @@ def _apply(module: nn.Module, latents: Tensor) -> tuple[Tensor, Tensor]:
 
 def _if_hooks_only_observe(module: nn.Module, sample: Tensor, outputs: Tensor) -> nn.Module | None:
     """The module without its hooks, if it gives the same outputs so."""
-    if not module_state.has_hooks(module):
+    if not has_hooks(module):
         return module
-    if module_state.trains_outside_weights(module, outputs):  # even if, like a new adapter, they add only zeros
+    if _trains_outside_weights(module, outputs):  # even if, like a new adapter, they add only zeros
         return None
-    unhooked = module_state.without_hooks(module)
+    unhooked = _without_hooks(module)
     with contextlib.suppress(RuntimeError), torch.no_grad():  # a sharded module cannot run without its hooks
         if torch.equal(unhooked(sample), outputs):
             return unhooked
     return None
+
+
+def _without_hooks(module: nn.Module) -> nn.Module:
+    """A copy that shares the module's tensors. The module itself stays as it is, for other threads."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    twin._modules = {name: None if part is None else _without_hooks(part) for name, part in module._modules.items()}
+    vars(twin)["_compiled_call_impl"] = twin.forward  # a call goes straight to this, past the global hooks too
+    return twin
+
+
+def _trains_outside_weights(module: nn.Module, output: Tensor) -> bool:
+    """Whether the gradient of `output` would reach a tensor that is not one of the module's parameters."""
+    own = {id(weight) for weight in module.parameters()}
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and id(node.variable) not in own:
+            return True
+        pending += [earlier for earlier, _ in node.next_functions]
+    return False

@@ -5,17 +5,16 @@
 Sliding layers, and their masks, stay as they are.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
 from indexcache.hf import key_sums
-from indexcache.hf.dsa import dense_step
 from indexcache.hf.dsa.base_adapter import Forward, layer_indices, start_attention
 from indexcache.hf.dsa.dense_selection import OwnKeys, select
 from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
@@ -29,9 +28,6 @@ _BIDIRECTIONAL = "this model attends in both directions, and sparse attention is
 class DenseAdapter(GroupedAdapter):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         return [(attention, self.attend)] if self.family.uses_indexer(attention) else []
-
-    def layer_forward(self, layer: nn.Module, plan: LayerPlan) -> Callable[..., Any] | None:
-        return dense_step.forward_for(layer, plan, self.family) if plan.source is not None else None
 
     def check_arguments(self, config: Config, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:

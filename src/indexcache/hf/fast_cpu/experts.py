@@ -13,22 +13,17 @@ _PLAIN = {"has_gate": True, "has_bias": False, "is_transposed": False}
 
 
 def are_stock(module: nn.Module) -> bool:
-    if not type(module).__module__.startswith("transformers.models.") or vars(module).get("has_post_expert_norm"):
+    if not type(module).__module__.startswith("transformers.models.") or not _is_plain(module):
         return False
     weights = vars(module)["_parameters"]
-    is_plain = all(vars(module).get(name) is value for name, value in _PLAIN.items())
-    return (
-        is_plain
-        and set(weights) == {"gate_up_proj", "down_proj"}
-        and weights["down_proj"].shape[1:].numel() >= op.MIN_WEIGHTS
-    )
+    return set(weights) == {"gate_up_proj", "down_proj"} and weights["down_proj"].shape[1:].numel() >= op.MIN_WEIGHTS
 
 
 def forward(
     module: Any, backend: str | None, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """[T,width], from `hidden_states` [T,width] and each token's experts and their weights [T,k]."""
-    if not op.is_served(hidden_states, module.gate_up_proj, backend) or vars(module).get("_is_expert_parallel"):
+    if not _is_plain(module) or not op.is_served(hidden_states, module.gate_up_proj, backend):
         return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
     gate_up, down, per_token = module.gate_up_proj, module.down_proj, top_k_index.shape[1]
 
@@ -51,3 +46,10 @@ def forward(
         tokens = choices // per_token
         total.index_add_(0, tokens, apply(expert, hidden_states[tokens]) * weights[choices])
     return total.to(hidden_states.dtype)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    settings = vars(module)
+    if settings.get("has_post_expert_norm") or settings.get("_is_expert_parallel"):
+        return False
+    return all(settings.get(name) is value for name, value in _PLAIN.items())

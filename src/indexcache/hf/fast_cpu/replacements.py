@@ -1,5 +1,7 @@
 """The rest of a model's layers, on the CPU: linear layers, experts and norms go to kernels where those are faster."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from indexcache.backends.row_steps import RowSteps
-from indexcache.hf import stock
+from indexcache.hf import changes
 from indexcache.hf.fast_cpu import experts
 from indexcache.hf.overrides import Overrides
 from indexcache.ops import linear as op
@@ -17,19 +19,20 @@ from indexcache.ops import rows
 def replace_modules(root: nn.Module, backend: str | None, overrides: Overrides) -> None:
     """Replaces the forward of each stock module under `root` that a kernel can serve, and that is nobody else's."""
     for module in root.modules():
-        if "forward" not in vars(module) and (forward := _forward_for(module)):
-            overrides.attribute(module, "forward", stock.Replacement(forward, module, backend))
+        if "forward" not in vars(module) and changes.has_stock_forward(module) and (fast := _forward_for(module)):
+            replacement = changes.Replacement(_while_stock, module, type(module).forward, fast, backend)
+            overrides.attribute(module, "forward", replacement)
 
 
 def norm_steps(module: Any) -> RowSteps | None:
     """What a norm does, if that is known and a kernel may do it without calling the module."""
     if type(module) is nn.LayerNorm and module.bias is not None:
         steps = RowSteps(module.weight, module.bias, module.eps)
-    elif stock.is_like_llama(module, "RMSNorm"):
+    elif _is_like_llama(module):
         steps = RowSteps(module.weight, eps=module.variance_epsilon)
     else:
         return None
-    return steps if stock.is_unwatched(module) else None
+    return steps if changes.is_unwatched(module) else None
 
 
 def in_dtype_of(module: nn.Module, x: Tensor) -> Tensor:
@@ -41,9 +44,38 @@ def in_dtype_of(module: nn.Module, x: Tensor) -> Tensor:
 def _forward_for(module: nn.Module) -> Callable[..., Tensor] | None:
     if type(module) is nn.Linear:
         return _linear if module.in_features * module.out_features >= op.MIN_WEIGHTS else None
-    if stock.is_like_llama(module, "RMSNorm"):
+    if _is_like_llama(module):
         return _rms_norm
     return experts.forward if experts.are_stock(module) else None
+
+
+def _is_like_llama(module: nn.Module) -> bool:
+    """Whether its forward has the very code of Llama's RMSNorm, which most families copy."""
+    return _have_same_code(type(module).forward, _llama_norm().forward)
+
+
+@functools.cache
+def _llama_norm() -> type[nn.Module]:
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return LlamaRMSNorm
+
+
+@functools.cache
+def _have_same_code(first: Any, second: Any) -> bool:
+    if not changes.is_stock_function(first) or not changes.is_stock_function(second):
+        return False
+    parts = operator.attrgetter("co_code", "co_names", "co_consts")
+    return parts(first.__code__) == parts(second.__code__)
+
+
+def _while_stock(
+    module: nn.Module, stock: object, fast: Callable[..., Tensor], backend: str | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`fast` stands for the forward `stock`. The module's class, or that class's forward, may be replaced later."""
+    if type(module).forward is stock:
+        return fast(module, backend, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def _linear(module: nn.Linear, backend: str | None, input: Tensor) -> Tensor:
