@@ -66,9 +66,8 @@ class Family:
         """The longest sequence in which every query selects every key."""
         return self.top_k_tokens(config, top_k)
 
-    def miniature_keys(self, config: Config) -> dict[str, int]:
-        """The config keys under which a text of two dozen tokens is sparse. With few heads, ReLU would leave ties."""
-        return {self.top_k_key: 2 * self.top_k_step(config), "index_n_heads": 24}
+    # The config keys under which a text of two dozen tokens is sparse. With few heads, ReLU would leave ties.
+    miniature_keys: Mapping[str, int] = {"index_topk": 4, "index_n_heads": 24}
 
     # How transformers builds it.
 

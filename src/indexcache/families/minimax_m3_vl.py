@@ -16,6 +16,7 @@ class MiniMaxM3VL(GroupedFamily):
     attention_class = "MiniMaxM3VLAttention"
     adapter = "minimax_m3_vl"
     takes_packed = False
+    miniature_keys = {"index_topk_blocks": 3, "index_block_size": 3, "index_n_heads": 1}
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         if "layer_types" in keys:

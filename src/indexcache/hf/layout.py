@@ -46,7 +46,7 @@ class ModelLayout:
         return torch.device("cpu") if device.type == "meta" else device
 
     def holders(self, model: nn.Module) -> list[Any]:
-        """The transformers models around the decoder, outermost first, unlike a vision tower or an adapter's wrapper."""
+        """The transformers models around the decoder, outermost first: no vision tower, and no adapter's wrapper."""
         from transformers import PreTrainedModel
 
         models = (module for module in model.modules() if isinstance(module, PreTrainedModel))

@@ -58,7 +58,7 @@ class PartialRunner:
             return reached.hidden
 
     def layer_calls(self, tokens: Tensor) -> tuple[Tensor, list[LayerCall]]:
-        """What enters the first layer, and each layer's other arguments, which depend only on the tokens. No layer runs."""
+        """What enters the first layer, and each layer's other arguments. No layer runs."""
         entering, calls = self._note_calls(tokens, self._as_output)
         return entering[0], calls
 

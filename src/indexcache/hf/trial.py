@@ -55,13 +55,14 @@ def require_as_stock(layout: ModelLayout) -> None:
     classes = (kind for kind in type(layout.decoder).__mro__ if not kind.__module__.startswith("torch."))
     decoder_class: Any = MODEL_MAPPING[type(layout.config)] if layout.decoder is None else next(classes)
     implementation = "sdpa" if stock_implementation(layout.config) == "sdpa" else "eager"
+    changes = {} if layout.family.is_dense else layout.family.miniature_keys
 
     def build(config: Config) -> nn.Module:
         config._attn_implementation = implementation
         return decoder_class(config)
 
     def attempt() -> bool:
-        model = miniature.miniature(build, layout.config, **_selecting_keys(layout))
+        model = miniature.miniature(build, layout.config, **changes)
         if model is not None:
             _compare_patched(model)
         return model is not None
@@ -107,11 +108,6 @@ def _source_of(model_class: type) -> object:
     with contextlib.suppress(OSError, TypeError):
         return model_class.__qualname__, Path(inspect.getfile(model_class)).stat().st_mtime_ns
     return model_class.__qualname__
-
-
-def _selecting_keys(layout: ModelLayout) -> dict[str, int]:
-    """The config keys under which a DSA model leaves out keys in so short a text."""
-    return {} if layout.family.is_dense else layout.family.miniature_keys(layout.config)
 
 
 def _compare_patched(model: nn.Module) -> None:

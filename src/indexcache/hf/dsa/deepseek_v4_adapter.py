@@ -18,7 +18,6 @@ from indexcache.attention.rope import Rope, rotate_last_pairs
 from indexcache.attention.sharing import PASS
 from indexcache.hf import index_cache
 from indexcache.hf.dsa.base_adapter import (
-    PASS,
     Adapter,
     Forward,
     current_pass,

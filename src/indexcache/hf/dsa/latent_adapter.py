@@ -20,7 +20,6 @@ from indexcache.families.latent_family import LatentFamily
 from indexcache.hf import index_cache, kv_cache, sharded
 from indexcache.hf.absorb import ProjectionMatrix
 from indexcache.hf.dsa.base_adapter import (
-    PASS,
     Adapter,
     Forward,
     current_pass,
