@@ -17,7 +17,7 @@ class Kolibri11(GroupedFamily):
     adapter = "kolibri1_1"
     returns_indices = True
     takes_packed = False
-    miniature_keys = {"index_topk": 4, "index_num_sink_tokens": 1, "index_num_local_tokens": 2}
+    miniature_keys = {"index_topk": 4, "index_num_heads": 1, "index_num_sink_tokens": 1, "index_num_local_tokens": 2}
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         return super().indexed_layers(keys, depth) if "layer_types" in keys else list(range(4, depth, 5))

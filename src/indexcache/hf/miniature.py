@@ -13,6 +13,7 @@ from indexcache.protocols import Config
 
 VOCABULARY = 64
 
+_TWO_HEADS = 0  # as a width: that of two heads
 _MAX_WEIGHTS = 1 << 27
 # The most that each config key which matches is left with. A head keeps its size, since many keys depend on that.
 _LIMITS = {
@@ -49,7 +50,7 @@ def miniature(build: Callable[[Config], nn.Module], config: Config, **changes: A
     """`build` of a small config like `config`, in fp32. None if stock transformers cannot build and run one."""
     keys = config.to_dict() | changes
     keys.pop("quantization_config", None)
-    for candidate in (_shrunk(keys, _narrowed), _shrunk(keys, dict), keys):
+    for candidate in (*(_shrunk(keys, width) for width in (64, _TWO_HEADS, None)), keys):
         with contextlib.suppress(Exception):  # sizes may depend on each other in ways that only the model knows
             small = type(config).from_dict(candidate)  # type: ignore[attr-defined]
             with torch.device("meta"):
@@ -62,27 +63,30 @@ def miniature(build: Callable[[Config], nn.Module], config: Config, **changes: A
     return None
 
 
-def _shrunk(keys: dict[str, Any], narrow: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+def _shrunk(keys: dict[str, Any], width: int | None) -> dict[str, Any]:
+    """Without a `width`, the heads and the hidden size stay."""
+
     def shrunk(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [shrunk(key, item) for item in value]
         if isinstance(value, dict):
-            return _shrunk(value, narrow)
+            return _shrunk(value, width)
         if type(value) is not int:
             return value
         if re.search(r"token_(id|index)$", key):
             return value % VOCABULARY
         return min([value, *(limit for name, limit in _LIMITS.items() if re.fullmatch(name, key))])
 
-    return narrow({key: shrunk(str(key), value) for key, value in keys.items()})
+    limited = {key: shrunk(str(key), value) for key, value in keys.items()}
+    return limited if width is None else _with_two_heads(limited, width)
 
 
-def _narrowed(keys: dict[str, Any]) -> dict[str, Any]:
-    """With two heads, and no more width than they need."""
-    width, heads = (next((keys[x] for x in names if type(keys.get(x)) is int), None) for names in (_WIDTHS, _HEADS))
-    if width is None or heads is None or heads <= 2:
+def _with_two_heads(keys: dict[str, Any], width: int) -> dict[str, Any]:
+    """They set the width, unless the config states a head's size apart from it."""
+    wide, heads = (next((keys[x] for x in names if type(keys.get(x)) is int), None) for names in (_WIDTHS, _HEADS))
+    if wide is None or heads is None or heads <= 2:
         return keys
-    narrow = 2 * (width // heads)
+    narrow = min(wide, width) if width != _TWO_HEADS and keys.get("head_dim") else 2 * (wide // heads)
     sizes = dict.fromkeys(_WIDTHS, narrow) | dict.fromkeys(_HEADS, 2)
     sizes["num_key_value_heads"] = 2 if keys.get("num_key_value_heads") == heads else 1
     # Mamba's heads must fill its inner width.

@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from indexcache.protocols import Config
 
 _FOLDER = "passed-v1"
 _LENGTH, _PADDING = 24, 5
-_TOLERANCE = 1e-3  # of the largest output. Rounding gives about 1e-5, and one wrong key about 1e-1.
+_TOLERANCE = 3e-4  # of the largest value, and far above the rounding of fp32
 
 _passed: set[str] = set()  # also where the folder cannot be written
 
@@ -114,39 +114,52 @@ def _compare_patched(model: nn.Module) -> None:
     layout = find_layout(model)
     # Two keys or experts may tie so nearly that rounding decides, so a difference counts only if it shows twice.
     texts = torch.randint(3, miniature.VOCABULARY // 2, (2, 2, _LENGTH))
-    expected = [dict(_outputs(model, tokens)) for tokens in texts]
+    expected: list[list[Tensor]] = [[], []]
+    for tokens, noted in zip(texts, expected, strict=True):
+        _run(layout, tokens, lambda what, hidden, noted=noted: noted.append(hidden.clone()))  # type: ignore[misc]
+
     if layout.family.is_dense:
         pattern, top_k = Pattern("F".ljust(len(layout.indexed), "S")), 2 * _LENGTH
     else:
         pattern, top_k = layout.fullest_pattern(), None
     installation = install(model, layout, pattern, checked_options(layout, top_k=top_k))
     warnings.simplefilter("error", StaysDense)
-
-    def compare(number: int) -> None:
-        for what, actual in _outputs(model, texts[number]):
-            require_close(f"the output for {what}", actual, expected[number][what])
-
     try:
-        compare(0)
+        _run(layout, texts[0], functools.partial(_match, expected[0]))
     except DiffersError:
-        compare(1)
+        _run(layout, texts[1], functools.partial(_match, expected[1]))
+
     attended: set[int] = set()
     with installation.hooked(lambda kwargs: _Attendance(attended)):
-        model(input_ids=texts[0], use_cache=False)
+        model(input_ids=texts[0, :, :2], use_cache=False)
     if absent := sorted(set(layout.layers.indexed) - attended):
         raise DiffersError(f"layer {absent[0]} never reached sparse attention")
 
 
-def _outputs(model: nn.Module, tokens: Tensor) -> Iterator[tuple[str, Tensor]]:
-    mask = torch.ones_like(tokens)
+def _run(layout: ModelLayout, tokens: Tensor, observe: Callable[[str, Tensor], object]) -> None:
+    """Reads a padded prompt, some more tokens and then one, and shows `observe` what each layer makes of them."""
+    mask, cache, step = torch.ones_like(tokens), None, ""
     mask[1, :_PADDING] = 0
-    for name, padding in (("", None), (" with padding", mask)):
-        cache, run = None, functools.partial(model, use_cache=True, return_dict=True)
-        for what, start, stop in (("a prompt", 0, -4), ("its continuation", -4, -1), ("a token", -1, _LENGTH)):
-            given = {} if padding is None else {"attention_mask": padding[:, :stop]}
-            output = run(input_ids=tokens[:, start:stop], cache=cache, **given)
-            cache = output.cache
-            yield what + name, output.last_hidden_state[:, _PADDING if start == 0 else 0 :]
+
+    def show(what: str, module: nn.Module, args: object, output: Any) -> None:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        is_prompt = hidden.shape[1] > _PADDING
+        observe(f"{what} for {step}", hidden[:, _PADDING:] if is_prompt else hidden)
+
+    watched: dict[str, Any] = {f"layer {number}'s output": x for number, x in enumerate(layout.decoder_layers)}
+    with contextlib.ExitStack() as hooks:
+        for what, module in (watched | {"the decoder's output": layout.decoder}).items():
+            hooks.enter_context(module.register_forward_hook(functools.partial(show, what)))
+        for step, start, stop in (("a prompt", 0, -4), ("its continuation", -4, -1), ("one token", -1, None)):  # noqa: B007
+            inputs = {"input_ids": tokens[:, start:stop], "attention_mask": mask[:, :stop], "cache": cache}
+            cache = layout.whole_decoder(**inputs, use_cache=True, return_dict=True).cache
+
+
+def _match(expected: list[Tensor], what: str, hidden: Tensor) -> None:
+    """The next layer then gets stock's values, since a deep random model would blow rounding up."""
+    stock = expected.pop(0)
+    require_close(what, hidden, stock)
+    hidden.copy_(stock)
 
 
 class _Attendance(Hook):
