@@ -10,8 +10,12 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from indexcache.backends.interface import Indexer
+from indexcache.backends.interface import Indexer, Pooling
 from indexcache.backends.tiles import row_blocks
+
+# Pooled scores deal a row's tiles of keys, counted from its first key, to this many programs in turn. Nothing about
+# the call may change the number, since it fixes the order of each head's sum.
+POOLING_LANES = 64
 
 Score = Callable[[Indexer, Tensor], None]
 Topk = Callable[[Tensor, Tensor | None, Tensor | None, bool, int, Tensor], None]  # as Backend.topk
@@ -22,6 +26,22 @@ def fill_scores(score: Score, indexer: Indexer, out: Tensor, scratch_bytes: int)
         out.fill_(-math.inf)
     for part, scores in _blocks(indexer, out, scratch_bytes // _query_bytes(indexer)):
         score(part, scores)
+
+
+def fill_pooled_scores(
+    pool: Callable[[Indexer, float, Tensor], None], pooling: Pooling, out: Tensor, scratch_bytes: int
+) -> None:
+    """`pool(indexer, scale, out)` fills in the indexer's weights and bias, and then scores with exp for ReLU.
+
+    A head's bias is minus its largest logit, and its weight is one over its sum of exponentials. Joined as a
+    log-sum-exp, the sum would be rounded away beside a large logit.
+    """
+    q, keys, scale, starts, ends = pooling
+    indexer = Indexer(q, keys, out.new_empty(q.shape[:3]), starts, ends, int8=False, bias=out.new_empty(q.shape[:3]))
+    row_bytes = _query_bytes(indexer) + 8 * POOLING_LANES * q.shape[2]
+    out.fill_(-math.inf)
+    for part, scores in _blocks(indexer, out, scratch_bytes // row_bytes):
+        pool(part, scale, scores)
 
 
 def select_in_blocks(

@@ -14,7 +14,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from indexcache.backends import gates
-from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer
+from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer, Pooling
 
 _MIN_RELEASE = (3, 6)
 _INTERPRETER = "interpreter"
@@ -48,6 +48,10 @@ def summary(device: torch.device) -> str:
 
 def index_scores(indexer: Indexer, out: Tensor) -> None:
     _launchers().index_scores(architecture(out.device), indexer, out)
+
+
+def pooled_scores(pooling: Pooling, out: Tensor) -> None:
+    _launchers().pooled_scores(architecture(out.device), pooling, out)
 
 
 def topk(

@@ -14,10 +14,9 @@ Fusion must be off: a logit that is rounded in its maximum but not in its weight
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.conversions import INF, convert, dot
+from indexcache.backends.triton.conversions import INF, LOWEST, convert, dot
 from indexcache.backends.triton.key_loads import data_of, decode_rows, load_columns, locate, per_query, scales_of
 
-_LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite maximum keeps an empty tile from becoming NaN
 _STRIDES = ["batch_stride", "query_stride", "group_stride", "table_stride"]
 
 
@@ -108,7 +107,7 @@ def weigh(
             logits = dot(keys, tl.trans(part), logits)
         logits = tl.where(exists[:, None], logits * scale, -INF)
 
-        max_logit = tl.maximum(tl.max(logits, 0), _LOWEST)
+        max_logit = tl.maximum(tl.max(logits, 0), LOWEST)
         relative = tl.exp(logits - max_logit)
         tl.store(weights + mine[:, None] * SLOTS + heads, convert(relative, operand))
         tl.store(sums + 2 * tile * SLOTS + heads, max_logit)
@@ -179,10 +178,10 @@ def combine(
 
 @triton.jit
 def _largest_logit(sums, tiles, SLOTS: tl.constexpr):
-    largest = tl.full([16, sums.shape[0]], _LOWEST, tl.float32)
+    largest = tl.full([16, sums.shape[0]], LOWEST, tl.float32)
     for start in range(0, tiles, 16):
         numbers = start + tl.arange(0, 16)[:, None]
-        largest = tl.maximum(largest, tl.load(sums + numbers * (2 * SLOTS), numbers < tiles, _LOWEST))
+        largest = tl.maximum(largest, tl.load(sums + numbers * (2 * SLOTS), numbers < tiles, LOWEST))
     return tl.max(largest, 0)
 
 

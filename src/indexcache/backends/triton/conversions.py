@@ -8,6 +8,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite maximum keeps an empty tile from becoming NaN
 
 
 @triton.jit
@@ -19,6 +20,11 @@ def from_bits(bits):
 def magnitude_bits(x):
     """Integers that order as the magnitudes of fp32 values do, with NaN the greatest."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def is_finite(x):
+    return magnitude_bits(x) < 0x7F800000
 
 
 @triton.jit
@@ -91,6 +97,6 @@ def load_fp32(address, mask):
 def quantise(values, amax_bits, levels, MIN_AMAX: tl.constexpr):
     """The int32 codes and the scale of cache/int8.py, given the largest `magnitude_bits`. Fusion must be off."""
     amax = tl.maximum(from_bits(amax_bits), MIN_AMAX)
-    is_finite, most = amax_bits < 0x7F800000, tl.full(amax.shape, levels, tl.float32)
-    codes = round_to_integer(tl.where(is_finite, values * tl.math.div_rn(most, amax), 0.0))
-    return codes, tl.where(is_finite, tl.math.div_rn(amax, most), float("nan"))
+    has_scale, most = amax_bits < 0x7F800000, tl.full(amax.shape, levels, tl.float32)
+    codes = round_to_integer(tl.where(has_scale, values * tl.math.div_rn(most, amax), 0.0))
+    return codes, tl.where(has_scale, tl.math.div_rn(amax, most), float("nan"))

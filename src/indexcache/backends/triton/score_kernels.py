@@ -17,7 +17,7 @@ same bits in prefill, in decode and among candidates, where a program takes one 
 import triton
 import triton.language as tl
 
-from indexcache.backends.triton.conversions import INF, convert, dot, magnitude_bits, round_to_integer
+from indexcache.backends.triton.conversions import INF, convert, dot, is_finite, round_to_integer
 from indexcache.backends.triton.key_loads import (
     data_of,
     index_key_factors,
@@ -129,7 +129,7 @@ def score(
                 is_wanted = places < columns
                 if candidates is None:
                     is_wanted &= _is_seen(starts, ends, length, batch, query, True, places)
-                tl.store(out + row * columns + places, _finite_or_lowest(scores), is_wanted)
+                tl.store(out + row * columns + places, tl.where(is_finite(scores), scores, -INF), is_wanted)
             begin = stop
 
 
@@ -138,7 +138,7 @@ def score_groups(
     q,
     weights,
     bias,
-    query_scales,
+    query_scales,  # with POOLS, the one scale of every logit
     offsets,
     starts,
     ends,
@@ -158,6 +158,7 @@ def score_groups(
     lanes,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
+    POOLS: tl.constexpr,  # exp takes the place of ReLU
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     OPERAND: tl.constexpr,
@@ -214,7 +215,12 @@ def score_groups(
                         part = convert(load_columns(q_rows, valid, q[4], at, WIDTH, HEAD_DIM), OPERAND)
                         dots = dot(part, tl.trans(keys), dots)
                     entries = batch, line_queries[:, None], heads[:, None], valid[:, None]
-                    terms += _terms(dots, after[None, :], weights, bias, entries, SHIFT, MAX_DOT, False)
+                    if POOLS:
+                        logits = dots * query_scales
+                        shares = tl.exp(logits + _per_head(bias, entries)) * _per_head(weights, entries)
+                        terms += tl.where(is_finite(logits), shares, -INF)
+                    else:
+                        terms += _terms(dots, after[None, :], weights, bias, entries, SHIFT, MAX_DOT, False)
                 if tl.int8 == OPERAND:  # each group's keys have their own scale
                     totals = _sum_heads(terms, BLOCK_HEADS).to(tl.float32)
                     scores += totals * tl.load(query_scales + rows, in_run, 0) * after
@@ -229,11 +235,8 @@ def score_groups(
         if offsets is not None:
             results += tl.load(offsets + rows, is_written, 0)
         keep = _is_seen(starts, ends, length, batch, queries_down, is_written, positions)
-        tl.store(
-            out + rows * columns + places,
-            _finite_or_lowest(tl.where(keep, results, -INF)),
-            is_written & (places < columns),
-        )
+        results = tl.where(keep & is_finite(results), results, -INF)
+        tl.store(out + rows * columns + places, results, is_written & (places < columns))
 
 
 @triton.jit
@@ -320,8 +323,3 @@ def _per_head(tensor, entries):
 @triton.jit
 def _sum_heads(terms, BLOCK_HEADS: tl.constexpr):
     return tl.sum(tl.reshape(terms, [terms.shape[0] // BLOCK_HEADS, BLOCK_HEADS, terms.shape[1]]), 1)
-
-
-@triton.jit
-def _finite_or_lowest(scores):
-    return tl.where(magnitude_bits(scores) < 0x7F800000, scores, -INF)

@@ -2,7 +2,7 @@
 
 from indexcache.backends.triton.launch.attention_launch import sparse_attention
 from indexcache.backends.triton.launch.row_launch import hadamard, write_cache
-from indexcache.backends.triton.launch.score_launch import index_scores
+from indexcache.backends.triton.launch.score_launch import index_scores, pooled_scores
 from indexcache.backends.triton.launch.topk_launch import select, topk
 
-__all__ = ["hadamard", "index_scores", "select", "sparse_attention", "topk", "write_cache"]
+__all__ = ["hadamard", "index_scores", "pooled_scores", "select", "sparse_attention", "topk", "write_cache"]
