@@ -4,15 +4,16 @@ import functools
 import math
 import platform
 import re
+import struct
 from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer
+from indexcache.backends import scoring_blocks
+from indexcache.backends.interface import UNVALIDATED, Attention, BuildError, Indexer, Pooling
 from indexcache.backends.native import DTYPES
-from indexcache.backends.scoring_blocks import fill_scores, select_in_blocks
 from indexcache.backends.tiles import row_blocks
 from indexcache.cache import int8
 from indexcache.cache.formats import FORMATS
@@ -22,10 +23,10 @@ DEVICE_TYPE = "mps"
 SCRATCH_BYTES = 64 << 20
 _ENOUGH_THREADGROUPS = 512  # to fill the device
 
-_FILES = ("tensors", "keys", "queries", "products", "scores", "topk", "attention")
+_FILES = ("tensors", "keys", "queries", "products", "scores", "softmax", "topk", "attention")
 # These mirror constants in the kernels.
 _THREADS, _TOPK_THREADS = 128, 256
-_TILE_KEYS, _MAX_BLOCK_QUERIES, _SEGMENT = 32, 32, 256
+_TILE_KEYS, _MAX_BLOCK_QUERIES, _PASS_ROWS, _SEGMENT = 32, 32, 64, 256
 
 
 class _Heads(NamedTuple):
@@ -52,7 +53,11 @@ def summary(device: torch.device) -> str:
 
 
 def index_scores(indexer: Indexer, out: Tensor) -> None:
-    fill_scores(_score, indexer, out, SCRATCH_BYTES)
+    scoring_blocks.fill_scores(_score, indexer, out, SCRATCH_BYTES)
+
+
+def pooled_scores(pooling: Pooling, out: Tensor) -> None:
+    scoring_blocks.fill_pooled_scores(_pool, pooling, out, SCRATCH_BYTES)
 
 
 def topk(
@@ -67,7 +72,7 @@ def topk(
 
 
 def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    select_in_blocks(_score, topk, indexer, best_first, offset, out, SCRATCH_BYTES)
+    scoring_blocks.select_in_blocks(_score, topk, indexer, best_first, offset, out, SCRATCH_BYTES)
 
 
 def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None) -> None:
@@ -97,10 +102,25 @@ def source() -> str:
     return "\n".join(resources.files(__name__).joinpath(f"{name}.metal").read_text("ascii") for name in _FILES)
 
 
-def _score(indexer: Indexer, out: Tensor) -> None:
-    keys, (batch, queries, head_count, head_dim) = indexer.keys, indexer.q.shape
+def _pool(indexer: Indexer, scale: float, out: Tensor) -> None:
+    keys, count = indexer.keys, indexer.weights.numel()
+    group_heads = indexer.q.shape[2] // keys.groups
+    heads = _Heads(keys.groups, group_heads, group_heads)
+    lanes = min(scoring_blocks.POOLING_LANES, math.ceil(keys.length / _TILE_KEYS))
+    sums, call = out.new_empty((count, lanes, 2)), _score_call(indexer, heads, 1, scale)
+    inputs = _prepared(indexer.q, heads)[0], indexer.starts, indexer.ends, *keys[:3]
+    grid = lanes * keys.groups, math.ceil(count // keys.groups / _PASS_ROWS)
+    _run("sum_lanes", grid, _THREADS, *inputs, sums, call, lanes)
+    _run("merge_lanes", (math.ceil(count / _THREADS), 1), _THREADS, sums, indexer.weights, indexer.bias, count, lanes)
+    _score(indexer, out, scale)
+
+
+def _score(indexer: Indexer, out: Tensor, scale: float | None = None) -> None:
+    """With `scale`, exp takes the place of ReLU."""
+    keys, (batch, queries, head_count, _) = indexer.keys, indexer.q.shape
     group_heads, tiles = head_count // keys.groups, math.ceil(indexer.columns / _TILE_KEYS)
-    kernel, slots = ("score", _round_up(head_count, 8)) if keys.groups == 1 else ("score_groups", group_heads)
+    is_grouped = keys.groups > 1 or scale is not None
+    kernel, slots = ("score_groups", group_heads) if is_grouped else ("score", _round_up(head_count, 8))
     heads = _Heads(keys.groups, group_heads, slots)
     block_queries = 1
     if indexer.candidates is None:
@@ -108,11 +128,18 @@ def _score(indexer: Indexer, out: Tensor) -> None:
         block_queries = max(1, min(_MAX_BLOCK_QUERIES, batch * queries * tiles // _ENOUGH_THREADGROUPS))
 
     limits = indexer.starts, indexer.ends, indexer.candidates
-    call = [*_describe(*limits), *_describe_keys(keys), *heads, batch * queries, queries, indexer.columns]
-    call += [block_queries, int(indexer.bias is not None), int(indexer.int8)]
-    call += [int8.dropped_bits(head_dim), int8.max_dot(head_dim)]
+    call = _score_call(indexer, heads, block_queries, scale)
     inputs = *_prepared(indexer.q, heads, indexer.weights, indexer.bias, indexer.int8), *limits, *keys[:3]
     _run(kernel, (tiles, batch * math.ceil(queries / block_queries)), _THREADS, *inputs, out, call)
+
+
+def _score_call(indexer: Indexer, heads: _Heads, block_queries: int, scale: float | None) -> list[int]:
+    """The struct of products.metal."""
+    batch, queries, _, head_dim = indexer.q.shape
+    call = [*_describe(indexer.starts, indexer.ends, indexer.candidates), *_describe_keys(indexer.keys), *heads]
+    call += [batch * queries, queries, indexer.columns, block_queries, int(indexer.bias is not None), int(indexer.int8)]
+    call += [int8.dropped_bits(head_dim), int8.max_dot(head_dim), int(scale is not None)]
+    return [*call, *struct.unpack("I", struct.pack("f", scale or 0.0))]
 
 
 def _prepared(

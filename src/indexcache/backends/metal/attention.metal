@@ -3,7 +3,6 @@
 // its batch.
 
 constant constexpr int kMaxBlockHeads = 16, kSegment = 256, kColumns = 64;
-constant constexpr float kLowest = -3.4e38f;  // a finite maximum keeps an empty segment from becoming NaN
 
 struct AttentionCall {
   Layout indices;  // [batch][query][key group][k]

@@ -9,7 +9,7 @@ struct ScoreCall {
   Layout starts, ends, candidates;
   Keys keys;
   Heads heads;
-  long rows, queries, columns, block_queries, has_bias, in_int8, shift, max_dot;
+  long rows, queries, columns, block_queries, has_bias, in_int8, shift, max_dot, pools, scale_bits;
 };
 
 // The position of the key that has this column of a query's scores. It is -1 past the end of the candidates.
@@ -87,11 +87,27 @@ struct Sum {
 // NaN for -inf too, which ReLU alone would hide.
 inline float relu_of_finite(float x) { return magnitude_bits(x) < kInfinityBits ? max(x, 0.0f) : not_a_number(); }
 
-// Adds the weighted ReLUs of one key's `count` dot products, which are kTileKeys apart.
+inline float add_unfused(float a, float b) {
+#pragma clang fp contract(off)
+  return a + b;
+}
+
+// Its product must not be fused with what follows, since a head's largest logit has to cancel exactly.
+inline float pooled_logit(constant ScoreCall& call, float product) {
+  return product * as_type<float>(uint(call.scale_bits));
+}
+
+// Adds the weighted ReLUs, or exponentials, of one key's `count` dot products, which are kTileKeys apart.
 inline Sum add_heads(constant ScoreCall& call, Sum sum, threadgroup const float* dots, int count,
                      device const float* weights, device const float* biases, float key_scale) {
   const int shift = int(call.shift);
-  if (call.in_int8 && call.has_bias) {
+  if (call.pools) {
+    for (int i = 0; i < count; ++i) {
+      const float logit = pooled_logit(call, dots[i * kTileKeys]);
+      const float share = precise::exp(add_unfused(logit, biases[i])) * weights[i];
+      sum.real += magnitude_bits(logit) < kInfinityBits ? share : not_a_number();
+    }
+  } else if (call.in_int8 && call.has_bias) {
     const float per_step = precise::divide(1.0f, max(key_scale, as_type<float>(kMinKeyScaleBits)));
     const float limit = float(call.max_dot);
     for (int i = 0; i < count; ++i) {
@@ -109,16 +125,11 @@ inline Sum add_heads(constant ScoreCall& call, Sum sum, threadgroup const float*
   return sum;
 }
 
-// The int8 mode's bits need each product rounded before it is added, so these two forbid fusing.
+// The int8 mode's bits need each product rounded before it is added, so this forbids fusing.
 inline float scale_sum(constant ScoreCall& call, Sum sum, device const float* query_scale, float key_scale) {
 #pragma clang fp contract(off)
   if (call.in_int8) return float(sum.integer) * *query_scale * key_scale;
   return call.has_bias ? sum.real : sum.real * key_scale;
-}
-
-inline float add_unfused(float a, float b) {
-#pragma clang fp contract(off)
-  return a + b;
 }
 
 inline float final_score(constant ScoreCall& call, float total, device const float* offset, bool is_seen) {

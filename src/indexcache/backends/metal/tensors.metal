@@ -6,6 +6,7 @@ constant constexpr int kThreads = 128;
 constant constexpr int kLanes = 32;
 constant constexpr int kGroups = kThreads / kLanes;
 constant constexpr uint kInfinityBits = 0x7f800000u;
+constant constexpr float kLowest = -3.402823466e38f;  // a finite maximum keeps an empty sum from becoming NaN
 
 // DTYPES in backends/native.py.
 constant constexpr long kAbsent = -1, kF32 = 0, kBf16 = 1, kF16 = 2, kI64 = 4;
