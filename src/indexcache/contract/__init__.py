@@ -10,6 +10,7 @@ from indexcache.contract import (  # noqa: F401 (importing a module registers it
     certified_cases,
     grouped_cases,
     linear_cases,
+    pooled_cases,
     schedules_cases,
     scores_cases,
     selection_cases,

@@ -22,6 +22,16 @@ def scores(
     return exact.where(visible(exact, **bounds), -math.inf), magnitude * _summing(q.shape[-1] + q.shape[-2])
 
 
+def pooled_scores(q: Tensor, k: Tensor, scale: float, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores [B,T,S] of finite inputs over the keys that are `seen` [B,T,S], and their margins."""
+    q, k, hidden = q.double(), k.double(), ~seen[:, :, None]
+    shares = (_dots(q, k) * scale).masked_fill(hidden, -math.inf).softmax(-1)
+    magnitude = (_dots(q.abs(), k.abs()) * abs(scale)).masked_fill(hidden, 0).amax(-1, keepdim=True)
+    # A logit's error enters both a share and the sum that divides it.
+    relative = 2 * magnitude * _summing(q.shape[-1]) + _summing(k.shape[1]) + _summing(q.shape[2])
+    return shares.sum(2).where(seen, -math.inf), (shares * relative).sum(2)
+
+
 def int8_scores(q: Tensor, k: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """The definition in docs/caches.md, in NumPy and with 64-bit integers."""
     heads, head_dim = q.shape[-2:]
