@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from indexcache.backends.gradients import Outputs
-from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.backends.triton import backward_launch, launch
 from indexcache.cache.keys import Keys
 
@@ -53,6 +53,13 @@ def score_groups(architecture, heads, groups, head_dim, int8=False, candidates=0
     k, listed = Keys(cache(groups, head_dim)), empty(1, 64, candidates) if candidates else None
     indexer = Indexer(q, k, per_head, None, empty(1, 64), int8, bias=per_head, candidates=listed)
     launch.index_scores(architecture, indexer, empty(1, 64, indexer.columns, dtype=FP32))
+
+
+def pool(architecture, heads, groups, head_dim, dtype=BF16, paged=False):
+    q, k = empty(1, 64, heads, head_dim, dtype=dtype), Keys(cache(groups, head_dim))
+    if paged:
+        k = Keys(empty(40_000, 16, groups, head_dim, dtype=BF16), empty(1, KEYS // 16), empty(1, 64))
+    launch.pooled_scores(architecture, Pooling(q, k, 0.1, empty(1, 64), empty(1, 64)), empty(1, 64, KEYS, dtype=FP32))
 
 
 def attend_groups(architecture, heads, groups, head_dim, k):
@@ -117,4 +124,8 @@ CALLS = {
     "backward of attention, Qwen3": partial(attention_backward, heads=16, groups=8, head_dim=128, v_dim=128),
     "backward of V3.2's scores": partial(scores_backward, heads=64),
     "backward of listed scores in fp32": partial(scores_backward, heads=32, candidates=2048, dtype=FP32),
+    "pooled scores, Llama in pages": partial(pool, heads=32, groups=8, head_dim=128, paged=True),
+    "pooled scores, SmolLM2": partial(pool, heads=9, groups=3, head_dim=64),
+    "pooled scores, one group of 512": partial(pool, heads=8, groups=1, head_dim=512),
+    "pooled scores, fp32": partial(pool, heads=16, groups=8, head_dim=128, dtype=FP32),
 }

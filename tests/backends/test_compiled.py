@@ -21,7 +21,7 @@ OLDEST, TTSEM = ["triton-3.6.0"], ["triton-3.8.0", "ttsem-0.1.0"]
 
 # What one block may have, in KiB.
 SHARED_MEMORY = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
-FORWARD = ("score", "score_groups", "weigh", "combine")
+FORWARD = ("score", "score_groups", "sum_lanes", "weigh", "combine")
 MAIN = ["scores, bf16, 64 heads", "scores, FP8 queries", "attention, V3.2, bf16", "attention, V3.2, FP8 decode"]
 DECODE = ["topk", "write, fp8", "write, V3.2"]  # the rest of a decode step
 OTHERS = [name for name in runpy.run_path(str(HERE / "production_calls.py"))["CALLS"] if name not in MAIN + DECODE]
@@ -93,6 +93,10 @@ def test_kernels_fit_and_repeat_no_product(release):
     }
     assert len(kinds) == len(dict(kinds))
 
+    # A head's largest logit cancels only if both of pooling's products round alike.
+    products = {((x["architecture"], x["call"]), *x["matrix"]) for x in multiplying if "pooled" in x["call"]}
+    assert len(products) == len({call for call, *_ in products}) > 0
+
 
 @pytest.mark.parametrize(
     ("architecture", "words"),
@@ -106,6 +110,7 @@ def test_kernels_fit_and_repeat_no_product(release):
                 "v41_page",
                 "int8_scores_follow",
                 "writing.quantised",
+                "pooled.each_head",
             ],
         ),
         (
@@ -116,6 +121,7 @@ def test_kernels_fit_and_repeat_no_product(release):
                 "attention_page",
                 "grouped.candidates",
                 "backward.scores_at",
+                "pooled.a_row_keeps",
             ],
         ),
     ],

@@ -7,6 +7,7 @@ from indexcache import PagedCache, index_scores, patch, select, sparse_attention
 from indexcache.backends import metal
 from indexcache.contract import CASES, Target, formulas
 from indexcache.contract.target import expect_same, expect_within
+from indexcache.ops.pooled import pooled_scores
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
@@ -55,7 +56,8 @@ def test_grouped_rows_in_blocks_of_bounded_scratch(gpu_target, monkeypatch):
 
     def run():
         chosen = gpu_target(select, q, k, weights, 5, **options)
-        return chosen, *gpu_target(sparse_attention, q, k, indices, v=v, scale=1.0)
+        pooled = gpu_target(pooled_scores, q, k, 0.5, starts=torch.tensor([[0, 3], [7, 7]]))
+        return chosen, pooled, *gpu_target(sparse_attention, q, k, indices, v=v, scale=1.0)
 
     whole = run()
     module = "metal" if gpu_target.backend == "metal" else "triton.runtime"
@@ -63,12 +65,9 @@ def test_grouped_rows_in_blocks_of_bounded_scratch(gpu_target, monkeypatch):
     torch.testing.assert_close(run(), whole, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize(("group_heads", "head_dim", "queries"), [(3, 64, 35), (12, 256, 7), (70, 8, 2)])
-def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_target, monkeypatch):
-    """They fill more than one, belong to runs of requests, and see different keys. One of them holds a NaN."""
-    keys = 200
-    # Otherwise a call this small would be spread over the device, a query at a time.
+@pytest.fixture
+def full_products(gpu_target, monkeypatch):
+    """Real tiles. And a small call would otherwise be spread over the device, a query at a time."""
     monkeypatch.setattr(metal, "_ENOUGH_THREADGROUPS", 1)
     if gpu_target.backend == "triton":
         from indexcache.backends.triton import architecture, tile_sizes
@@ -77,6 +76,13 @@ def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_
         monkeypatch.setitem(
             tile_sizes.IN_USE, name, tile_sizes.tiles_for(name)._replace(grouped_scores=tile, programs=1)
         )
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("group_heads", "head_dim", "queries"), [(3, 64, 35), (12, 256, 7), (70, 8, 2)])
+def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_target, full_products):
+    """They fill more than one, belong to runs of requests, and see different keys. One of them holds a NaN."""
+    keys = 200
     q, k = torch.randn(queries, 2 * group_heads, head_dim).bfloat16(), torch.randn(2, keys, 2, head_dim).bfloat16()
     weights, bias = torch.randn(2, queries, 2 * group_heads)
     q[0, -1, 0] = torch.nan
@@ -93,6 +99,19 @@ def test_queries_that_share_a_product(group_heads, head_dim, queries, int8, gpu_
         expect_within(found[:, None], exact.where(exact.isfinite(), -torch.inf), margin)
         alone = gpu_target(index_scores, q[-1:], k[0], weights[-1:], bias=bias[-1:])
         expect_same(alone, found[-1:])
+
+
+@pytest.mark.parametrize(
+    ("groups", "group_heads", "queries", "keys"),
+    [(2, 3, 35, 150), (2, 70, 2, 100), (1, 2, 2, 4300)],
+    ids=["many queries", "many heads", "more tiles than lanes"],
+)
+def test_pooling_past_one_product(groups, group_heads, queries, keys, gpu_target, full_products):
+    q, k = torch.randn(1, queries, groups * group_heads, 8).half(), torch.randn(1, keys, groups, 8).half()
+    starts, ends = torch.arange(1, queries + 1) // 20 * 9 + 5, torch.linspace(0, keys, queries + 1)[1:].long()
+    found = gpu_target(pooled_scores, q, k, 0.5, starts=starts, ends=ends)
+    expect_within(found, *formulas.pooled_scores(q, k, 0.5, formulas.visible(found, starts, ends)))
+    expect_same(gpu_target(pooled_scores, q[:, -1:], k[:, starts[-1] :], 0.5), found[:, -1:, starts[-1] :])
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "int8"])
@@ -119,6 +138,7 @@ def test_values_wider_than_a_tile(gpu_target):
     [
         ("the new tile is whole", "scores.random_inputs"),
         ("the old rows have been read", "attention.random_inputs"),
+        ("this tile's dots are whole", "pooled.a_row_keeps_its_bits"),
     ],
 )
 def test_the_simulator_catches_a_missing_barrier(barrier, case, monkeypatch):

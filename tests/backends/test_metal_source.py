@@ -32,6 +32,7 @@ def test_every_pointer_is_in_its_address_space():
     ("right", "wrong"),
     [
         ("threadgroup float* mine = logits + head", "device float* mine = logits + head"),
+        ("sum_lanes(device const float* wide", "sum_lanes(threadgroup const float* wide"),
         ("inline float read_scale(device const uchar* at)", "inline float read_scale(const uchar* at)"),
         (
             "constant Keys& keys = call.keys;\n  const long row = block.y",

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from indexcache import PagedCache, index_scores, sparse_attention, topk, write_cache
 from indexcache.backends import gates, triton
-from indexcache.backends.interface import Attention, Indexer
+from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.cache import keys
 from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
@@ -81,6 +81,14 @@ def test_a_few_programs_score_a_whole_row(groups, triton_target, launches, monke
     found = triton_target(index_scores, q, k, weights, **bounds)
     torch.testing.assert_close(found, index_scores(q, k, weights, **bounds, backend="reference"))
     assert [programs for _, programs in launches] == [3 * 2]
+
+
+def test_one_query_is_pooled_by_many_programs(monkeypatch):
+    programs = {}
+    monkeypatch.setattr(Plan, "launch", lambda plan, count, *rest: programs.update({plan.kernel.__name__: count}))
+    q, k, out = (torch.empty(shape, device="meta") for shape in ((1, 1, 32, 128), (1, 2**17, 8, 128), (1, 1, 2**17)))
+    launch.pooled_scores("sm_80", Pooling(q, Keys(k), 0.1, None, None), out)
+    assert min(programs["sum_lanes"], programs["score_groups"]) >= tile_sizes.tiles_for("sm_80").programs
 
 
 @pytest.mark.parametrize("has_requests", [False, True])
@@ -156,7 +164,7 @@ def test_a_growing_context_compiles_nothing_new(layout, monkeypatch):
     def record(plan, programs, like, *arguments):
         """The key under which Triton would look for the compiled kernel."""
         key = repr(binder(plan.kernel)(*arguments, **plan.options)[1:])
-        variants.setdefault(plan.kernel.__name__, set()).add(key)
+        variants.setdefault("pool" if plan.options.get("POOLS") else plan.kernel.__name__, set()).add(key)
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -179,9 +187,13 @@ def test_a_growing_context_compiles_nothing_new(layout, monkeypatch):
         listed = ints(1, 1, length) if layout == "grouped" else None
         indexer = Indexer(index_q, cache(length, 128, "fp8", 132), per_head, None, ints(1, 1), False, candidates=listed)
         launch.select("sm_80", indexer, True, 0, ints(1, 1, 2048))
+        if layout != "FP8":
+            pooling = Pooling(index_q, indexer.keys, 0.1, None, indexer.ends)
+            launch.pooled_scores("sm_80", pooling, empty(1, 1, indexer.keys.length, dtype=torch.float32))
         rows = cache(length, 576, "fp8_ds_mla", 656)
         launch.sparse_attention("sm_80", Attention(q, rows, ints(1, 1, min(length, 2048)), 0.1, None), q, per_head)
     scorer = "score_groups" if layout == "grouped" else "score"
+    poolers = [] if layout == "FP8" else ["sum_lanes", "merge_lanes", "pool"]
     assert {name: len(x) for name, x in variants.items()} == dict.fromkeys(
-        [scorer, "select", "sort", "weigh", "combine"], 1
+        [scorer, *poolers, "select", "sort", "weigh", "combine"], 1
     )

@@ -7,12 +7,14 @@ from torch.autograd import forward_ad
 
 from indexcache import PagedCache, causal_ends, hadamard, index_scores, select, sparse_attention, topk, write_cache
 from indexcache.engines import deep_gemm, flash_mla
+from indexcache.ops.pooled import pooled_scores
 
 Q, K, W = torch.ones(2, 3, 4, 8), torch.ones(2, 5, 8), torch.ones(2, 3, 4)
 INTS = torch.zeros(2, 3, 2, dtype=torch.int32)
 GOOD = {
     index_scores: {"q": Q, "k": K, "weights": W},
     select: {"q": Q, "k": K, "weights": W, "top_k": 2},
+    pooled_scores: {"q": Q, "k": K, "scale": 1.0},
     topk: {"scores": W, "top_k": 2},
     sparse_attention: {"q": Q, "kv": K, "indices": INTS, "scale": 1.0},
     causal_ends: {"query_len": 3},
@@ -32,6 +34,8 @@ BAD_Q = [
 ]
 BAD_KEYS = [None, K.double(), K[0], K[:1], K[..., :7], K.to("meta"), *BAD_GROUPS, K[:, :1].expand(2, HUGE, 8)]
 BAD_BOUNDS = [3, [1, 2, 3], torch.ones(3), torch.ones(2, dtype=torch.int32), INTS, torch.tensor(1), W[0, :, 0].bool()]
+BAD_SCALES = [None, "1", math.nan, math.inf, 1e300]
+QUANTISED = PagedCache(torch.zeros(2, 5, 12, dtype=torch.uint8), INTS[:, 0], "fp8")
 INDEXER = {"q": BAD_Q, "k": BAD_KEYS, "weights": [None, W.double(), W[0], W[..., :3]]}
 INDEXER["bias"] = [1.0, W.double(), W[0], W[..., :3]]
 INDEXER["candidates"] = [[0], INTS.float(), INTS[0], INTS[..., :1].expand(2, 3, HUGE)]
@@ -52,6 +56,8 @@ SELECTION = {
 }
 BAD = {
     index_scores: INDEXER | COMMON,
+    pooled_scores: {"q": [*BAD_Q, Q.to(torch.float8_e4m3fn)], "k": [*BAD_KEYS, QUANTISED], "scale": BAD_SCALES}
+    | COMMON,
     select: INDEXER | COMMON | SELECTION,
     topk: {"scores": [None, W.double(), W.long(), W[0, 0], Q, W[..., :1].expand(2, 3, HUGE)]} | COMMON | SELECTION,
     sparse_attention: {
@@ -66,7 +72,7 @@ BAD = {
             INTS[..., :1].expand(2, 3, HUGE),
         ],
         "v": [1.0, K.double(), K[0], K[:, :4], K[..., :0], K[:, :, None], PagedCache(K, INTS[:, 0])],
-        "scale": [None, "1", math.nan, math.inf, 1e300],
+        "scale": BAD_SCALES,
         "v_dim": [0, 9, 1.5],
         "sink": [1.0, torch.ones(3), torch.ones(4, 1), torch.ones(4).long()],
         "backend": ["cuda"],

@@ -4,6 +4,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import indexcache
 from indexcache.ops.linear import MIN_WEIGHTS, linear
+from indexcache.ops.pooled import pooled_scores
 
 
 def inputs(queries=5, keys=30, batch=(2,)):
@@ -21,6 +22,7 @@ def test_opcheck(batch, backend):
     calls = {
         ops.write_cache: (pages, torch.tensor([4, -1]), torch.randn(2, 8), "fp8", True),
         ops.index_scores: (q, k, weights, None, None, backend, *plain, False),
+        ops.pooled_scores: (q.detach(), k.detach(), 0.5, ends - 9, ends, backend, None, None),
         ops.topk: (torch.randn(*batch, 5, 30), ends - 9, ends, 4, True, 2, backend),
         ops.select: (q, k, weights, None, ends, 4, False, 0, backend, *plain, True),
         ops.sparse_attention: (q, k, indices, 0.5, 6, sink, backend, *plain),
@@ -42,6 +44,17 @@ def test_opcheck_of_grouped_calls(batch):
         (ops.sparse_attention, (q, k, torch.randint(30, (*batch, 5, 3, 4)), 0.5, None, None, *options, v)),
     ):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_pooled_scores_of_pages_are_an_op_with_no_gradient():
+    (q, _, _), pages, table = inputs(batch=()), torch.randn(4, 6, 3, 8), torch.tensor([[2, 0], [3, -1]])
+    requests = torch.tensor([0, 0, 1, 0, 1])
+    arguments = q, pages, 0.5, None, None, None, table, requests
+    assert set(torch.library.opcheck(torch.ops.indexcache.pooled_scores.default, arguments).values()) == {"SUCCESS"}
+    cache = indexcache.PagedCache(pages, table, requests=requests)
+    found = torch.compile(lambda q: pooled_scores(q, cache, 0.5), fullgraph=True, backend="aot_eager")(q)
+    assert torch.equal(found, pooled_scores(q.detach(), cache, 0.5))
+    assert not pooled_scores(q, cache, 0.5).requires_grad
 
 
 def test_the_backward_ops_of_exported_graphs_return_three_gradients():

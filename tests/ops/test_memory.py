@@ -4,6 +4,7 @@ import torch
 import indexcache
 from indexcache.bench.memory import peak_memory
 from indexcache.contract.target import threads
+from indexcache.ops.pooled import pooled_scores
 
 MIB = 1 << 20
 
@@ -39,6 +40,14 @@ def test_a_transformers_cache_is_read_in_place(backend):
         indices = indexcache.select(q, k, weights, 256, bias=weights, backend=backend)
         indexcache.sparse_attention(q, k, indices, v=v, scale=0.1, backend=backend)
     assert peak.bytes < (96 if backend == "reference" else 32) * MIB
+
+
+def test_pooling_keeps_no_tensor_for_each_head():
+    """The scores have 16 MiB, and those of every head would have 512."""
+    q, k = torch.randn(512, 32, 8), torch.randn(8192, 4, 8)
+    with threads(2), peak_memory() as peak:
+        pooled_scores(q, k, 0.3)
+    assert peak.bytes < 96 * MIB
 
 
 def test_the_backward_passes_keep_no_tensor_for_each_head():
