@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from indexcache.bench import device, engines
-from indexcache.bench.timing import MM, Setting
+from indexcache.bench.harness import MM, Setting
+from indexcache.bench.kernels import device_check, library_peers
 from indexcache.engines import deep_gemm, flash_mla
 
 
 @pytest.mark.parametrize(
-    ("queries", "entries"),
-    [(1, ["fp8_paged_mqa_logits", "flash_mla_with_kvcache"]), (2, ["fp8_mqa_logits", "flash_mla_sparse_fwd"])],
+    ("phase", "entries"),
+    [("decode", ["fp8_paged_mqa_logits", "flash_mla_with_kvcache"]), ("prefill", ["fp8_mqa_logits", "flash_mla_sparse_fwd"])],
 )
-def test_decode_meets_the_peers_decode_kernels(queries, entries, monkeypatch):
+def test_decode_meets_the_peers_decode_kernels(phase, entries, monkeypatch):
     called = []
 
     def watched(module):
@@ -27,11 +27,11 @@ def test_decode_meets_the_peers_decode_kernels(queries, entries, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "deep_gemm", watched(deep_gemm))
     monkeypatch.setitem(sys.modules, "flash_mla", watched(flash_mla))
-    monkeypatch.setattr(engines, "_installed", lambda setting, peers: peers)
+    monkeypatch.setattr(library_peers, "_installed", lambda setting, peers: peers)
     setting = Setting(torch.device("cpu"), torch.bfloat16, quick=True)
-    for make, peer in ((device.scores, "DeepGEMM"), (device.attention, "FlashMLA")):
-        workload = make(setting, "cpu", queries, heads=8)
-        assert workload.error(workload.contenders[peer](workload.inputs[0])) < 0.1
+    for op, peer in (("scores", "DeepGEMM"), ("attention", "FlashMLA")):
+        case = device_check.cases(setting)[f"{op}_{phase}"]()
+        assert case.error(case.contenders[peer](case.inputs[0])) < 0.1
     assert [name for name in called if not name.startswith("get_")] == entries
 
 

@@ -9,8 +9,9 @@ from indexcache.backends import triton
 from indexcache.backends.interface import BuildError
 from indexcache.backends.triton import tile_sizes, tuning
 from indexcache.backends.triton.candidates import CANDIDATES
-from indexcache.bench import device, tuner
-from indexcache.bench.timing import OURS, Result, Setting
+from indexcache.bench import tuner
+from indexcache.bench.harness import OURS, Case, Result, Setting
+from indexcache.bench.kernels import op_cases
 from indexcache.cli import check, tune
 
 pytest.importorskip("triton")
@@ -43,7 +44,7 @@ def test_the_fastest_tile_that_builds_and_keeps_the_contract_is_stored(file, tri
         assert tile_sizes.tiles_for(architecture).logits != WRONG, "different bits"
 
     monkeypatch.setattr(Setting, "race_kernels", race)
-    monkeypatch.setattr(device, "attention", lambda *arguments, heads: device.Workload(Result("", ""), [], {}, float))
+    monkeypatch.setattr(op_cases, "attention", lambda *_: Case(Result("", ""), [], {}, float))
     monkeypatch.setattr(tuner, "CASES", dict.fromkeys(tuner.CHECKS["logits"], case))
     tuning.store("sm_89", tuning.Tuning("Another", "3.1", {"scores": CANDIDATES["scores"][0]}))
     status, text = run(capsys, "tune", "--only", "logits", "--only", "values", "--device", str(triton_target.device))
@@ -118,7 +119,7 @@ def test_one_report_holds_the_contract_and_the_times(capsys):
 
 @pytest.mark.parametrize("error", [1.0, float("nan")])
 def test_a_wrong_answer_in_the_benchmark_fails_the_check(error, monkeypatch, capsys):
-    monkeypatch.setattr(device, "_relative_error", lambda exact, answer: error)
+    monkeypatch.setattr(op_cases, "relative_error", lambda exact, answer: error)
     command = "check", "--bench", "--device", "cpu", "--backend", "reference", "--only", "left_padding", "--json"
     status, text = run(capsys, *command)
     assert status == 1

@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import tiny
 from indexcache import patch, record
-from indexcache.bench.decode import attention_ops
+from indexcache.bench.models.long_cache import attention_ops
 from indexcache.ops import linear
 
 IDS = tiny.make_tokens(length=30)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from indexcache.backends import triton
 from indexcache.backends.interface import BuildError
 from indexcache.backends.triton import tile_sizes
 from indexcache.backends.triton.candidates import CANDIDATES, Tile
-from indexcache.bench import device
-from indexcache.bench.timing import OURS, Setting
+from indexcache.bench.harness import Case, Setting
+from indexcache.bench.kernels import device_check
 from indexcache.contract import CASES, Target
 from indexcache.progress import bar
 
@@ -23,6 +24,14 @@ CHECKS = {
     "grouped_scores": ("grouped.a_row_keeps_its_bits",),
     "logits": _ATTENTION_CASES,
     "values": _ATTENTION_CASES,
+}
+# One tile serves prefill and decode, since a row's bits must not depend on its batch. So both are timed.
+_TIMED = {
+    "scores": ("scores_prefill", "scores_decode"),
+    "grouped_scores": ("grouped_scores", "grouped_scores_decode"),
+    "logits": ("attention_prefill", "attention_decode"),
+    # With GLM-5's heads a tile has more columns, and may no longer fit in shared memory.
+    "values": ("attention_prefill", "attention_decode", "glm5_attention_prefill", "glm5_attention_decode"),
 }
 
 
@@ -45,38 +54,22 @@ def tune(setting: Setting, kinds: list[str]) -> dict[str, Choice]:
     for kind in kinds:
         default = getattr(tile_sizes.default_tiles(architecture), kind)
         using = partial(_using, architecture, best, kind)
-        workloads, trials = _workloads(setting, kind), []
+        cases, trials = [device_check.cases(setting)[name]() for name in _TIMED[kind]], []
         for tile in bar(dict.fromkeys([default, *CANDIDATES[kind]]), f"Timing {kind}", "tile"):
             with using(tile):
-                trials.append(_time(setting, tile, workloads))
+                trials.append(_time(setting, tile, cases))
         choices[kind] = _choose(trials, partial(_breach, setting, kind, using))
         changed: dict[str, Any] = {kind: choices[kind].chosen}
         best = best._replace(**changed)
     return choices
 
 
-def _workloads(setting: Setting, kind: str) -> list[device.Workload]:
-    """One tile serves prefill and decode, since a row's bits must not depend on its batch. So both are timed."""
-    makers: dict[str, list[Callable[..., device.Workload]]] = {
-        "scores": [partial(device.scores, heads=64)],
-        "grouped_scores": [device.grouped_scores],
-        "logits": [partial(device.attention, heads=128)],
-        # With GLM-5's heads a tile has more columns, and may no longer fit in shared memory.
-        "values": [partial(device.attention, heads=128), partial(device.attention, heads=64)],
-    }
-    lengths = device.prefill_queries(setting), 1
-    return [make(setting, "triton", queries) for make in makers[kind] for queries in lengths]
-
-
-def _time(setting: Setting, tile: Tile, workloads: list[device.Workload]) -> Trial:
-    seconds: list[float] = []
+def _time(setting: Setting, tile: Tile, cases: list[Case]) -> Trial:
     try:
-        for workload in workloads:
-            ours = {name: run for name, run in workload.contenders.items() if name.startswith(OURS)}
-            seconds += setting.race_kernels(ours, workload.inputs).values()
+        seconds = [time for case in cases for time in setting.race_kernels(case.ours(), case.inputs).values()]
     except BuildError as error:
         return Trial(tile, None, str(error))
-    return Trial(tile, math.prod(seconds) ** (1 / len(seconds)))
+    return Trial(tile, statistics.geometric_mean(seconds))
 
 
 def _choose(trials: list[Trial], breach: Callable[[Tile], str | None]) -> Choice:

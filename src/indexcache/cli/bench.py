@@ -3,47 +3,45 @@
 import argparse
 import dataclasses
 import importlib.util
+import pkgutil
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indexcache.cli import info, options, text
 from indexcache.files import require_library, require_writable_file, user_path
 from indexcache.progress import bar
 
-if TYPE_CHECKING:
-    from indexcache.bench.timing import Setting
-
 _VERSION = 1  # of the JSON
 _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
 _IN_VLLM = ("vllm", "vllm-smollm2")
-# The function in indexcache.bench that makes each part's cases. Parts that are not named above run only on request,
+# The function in indexcache.bench that yields each part's results. Parts that are not named above run only on request,
 # since they download the demo's model, take many minutes or start vLLM.
-_MAKERS = {
-    "machine": "machine:cases",
-    "select": "ops:select_cases",
-    "certified": "certified:cases",
-    "topk": "ops:topk_cases",
-    "attention": "ops:attention_cases",
-    "context": "context:cases",
-    "glm-5": "layers:glm5_cases",
-    "v4-flash": "layers:v4_flash_cases",
-    "sharing": "sharing:cases",
-    "decode": "decode:cases",
-    "smollm2": "dense:smollm2_cases",
-    "qwen3": "dense:qwen3_cases",
-    "qwen-next": "qwen_next:cases",
-    "recall": "recall:cases",
-    "streaming": "streaming:cases",
-    "backward": "backward:cases",
-    "training": "training:cases",
-    "vllm": "serving:glm5_cases",
-    "vllm-smollm2": "serving:smollm2_cases",
+_PARTS = {
+    "machine": "kernels.ceilings:machine",
+    "select": "kernels.forward_passes:select",
+    "certified": "kernels.quantized_selection:certified",
+    "topk": "kernels.forward_passes:topk",
+    "attention": "kernels.forward_passes:attention",
+    "context": "kernels.forward_passes:context",
+    "glm-5": "models.against_stock:glm5",
+    "v4-flash": "models.against_stock:v4_flash",
+    "sharing": "models.long_cache:sharing",
+    "decode": "models.long_cache:decode",
+    "smollm2": "models.dense_prompts:smollm2",
+    "qwen3": "models.dense_prompts:qwen3",
+    "qwen-next": "models.against_stock:qwen_next",
+    "recall": "kernels.quantized_selection:recall",
+    "streaming": "models.streamed_eval:streaming",
+    "backward": "kernels.backward_passes:backward",
+    "training": "models.against_stock:training",
+    "vllm": "models.in_vllm:glm5",
+    "vllm-smollm2": "models.in_vllm:smollm2",
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=_MAKERS, type=str.lower, action="append", help="a part; repeatable")
+    parser.add_argument("--only", choices=_PARTS, type=str.lower, action="append", help="a part; repeatable")
     parser.add_argument(
         "--tokens", metavar="N", type=options.at_least(16), help="the length at which layers meet stock (default: 4096)"
     )
@@ -68,8 +66,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    from indexcache.bench import context, dense
-    from indexcache.bench.timing import Setting
+    from indexcache.backends import cpu
+    from indexcache.bench import charts
+    from indexcache.bench.harness import Setting
     from indexcache.hf.compat import require_transformers
 
     device = options.chosen_device(arguments)
@@ -85,12 +84,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     parts = {*parts, *([plotted] if arguments.plot else [])}
     if parts - {*_OPS, *_IN_VLLM}:
         options.quiet_transformers()
-    cases = [case for part in _MAKERS if part in parts for case in _cases(part, setting)]
+    if "certified" in parts and cpu.refusal(device):
+        raise RuntimeError("--only certified measures the C++ kernels, so it needs --device cpu")
 
     results: list[dict[str, Any]] = []
-    for case in bar(cases, "Benchmarking", "case"):
+    for part in bar([part for part in _PARTS if part in parts], "Benchmarking", "part"):
         torch.manual_seed(0)
-        results += map(dataclasses.asdict, case())
+        measure = pkgutil.resolve_name(f"indexcache.bench.{_PARTS[part]}")
+        results += map(dataclasses.asdict, bar(measure(setting), part, "result"))
     report = {
         "version": _VERSION,
         "machine": info.run(),
@@ -100,17 +101,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "results": results,
     }
     if arguments.plot:
-        (dense.plot if plotted == "smollm2" else context.plot)(results, _heading(report), arguments.plot)
+        charts.plot(plotted, results, _heading(report), arguments.plot)
     return report
 
 
-def _cases(part: str, setting: "Setting") -> list[Any]:
-    module, function = _MAKERS[part].split(":")
-    return getattr(importlib.import_module(f"indexcache.bench.{module}"), function)(setting)
-
-
 def render(report: dict[str, Any]) -> str:
-    from indexcache.bench.timing import OURS
+    from indexcache.bench.harness import OURS
 
     rows = [["", "time", "rate", "of mm", "error", "peak memory", "our speed-up"]]
     notes: dict[int, list[str]] = {}

@@ -95,18 +95,19 @@ def _bench(target: "Target", deadline: float, failures: dict[str, str], not_run:
     """Adds to `failures` and `not_run`, since a kernel that breaks is what the report is for."""
     import torch
 
-    from indexcache.bench import device
-    from indexcache.bench.timing import Setting
+    from indexcache.bench.harness import Setting
+    from indexcache.bench.kernels import device_check
 
-    setting = Setting(target.device, torch.bfloat16, quick=target.emulated or target.backend == "reference")
+    quick = target.emulated or target.backend == "reference"
+    setting = Setting(target.device, torch.bfloat16, quick, backend=target.backend)
     results: list[dict[str, Any]] = []
-    for name, case in bar(device.cases(setting, target.backend).items(), "Benchmarking", "case"):
+    for name in bar(device_check.CHECKED, "Benchmarking", "case"):
         if time.perf_counter() >= deadline:
             not_run.append(f"bench.{name}")
             continue
         try:
             torch.manual_seed(0)  # which raises too, once a kernel has faulted
-            results += map(dataclasses.asdict, case())
+            results.append(dataclasses.asdict(device_check.checked(setting, device_check.cases(setting)[name]())))
         except Exception as error:
             failures[f"bench.{name}"] = f"{type(error).__name__}: {error}"
     return {"device": target.device.type, "dtype": "bfloat16", "quick": setting.quick, "results": results}

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from indexcache.backends import triton
     from indexcache.backends.triton import tuning
     from indexcache.bench import tuner
-    from indexcache.bench.timing import Setting
+    from indexcache.bench.harness import Setting
 
     device = options.chosen_device(arguments)
     if reason := backends.refusal("triton", device):
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     architecture = triton.architecture(device)
     kinds = [kind for kind in _KINDS if kind in (arguments.only or _KINDS)]
-    choices = tuner.tune(Setting(device, torch.bfloat16, arguments.quick), kinds)
+    choices = tuner.tune(Setting(device, torch.bfloat16, arguments.quick, backend="triton"), kinds)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else architecture
     if not arguments.quick:
         kept = {kind: tile for kind, tile in tuning.stored_tiles(architecture).items() if kind not in choices}

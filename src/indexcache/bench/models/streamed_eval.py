@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ import psutil
 import torch
 from torch import Tensor
 
+from indexcache import load
+from indexcache.bench.harness import MM, OURS, Result, Setting
 from indexcache.bench.memory import peak_memory
-from indexcache.bench.timing import OURS, Case, Result, Setting
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
 from indexcache.calibrate.text_loss import evaluate_pattern
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.loader import load
 from indexcache.checkpoint.pretrained import empty_model, load_config
 from indexcache.checkpoint.shards import INDEX_FILE, read_entries, write_shard
 from indexcache.checkpoint.stand_ins import stored_modules
@@ -32,35 +32,31 @@ _DISK_BYTES = 21 << 30
 _QUICK = {"hidden_size": 256, "moe_intermediate_size": 64, "q_lora_rank": 64, "index_topk": 32, "n_routed_experts": 16}
 
 
-def cases(setting: Setting) -> list[Case]:
-    """A window that is bound by reading, and one that is bound by multiplying."""
-    return [partial(_measure, setting, (48, 96) if setting.quick else (256, setting.tokens or 8192))]
-
-
-def _measure(setting: Setting, lengths: tuple[int, int]) -> list[Result]:
+def streaming(setting: Setting) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="indexcache-bench-") as name:
         folder = Path(name)
         if not setting.quick and shutil.disk_usage(folder).free < _DISK_BYTES:
-            return [Result("streamed eval", "", skipped={OURS: f"needs {_DISK_BYTES >> 30} GiB in {folder.parent}"})]
-        write_checkpoint(folder, setting.quick)
-        return measure_checkpoint(folder, setting, lengths)
+            yield Result("streamed eval", "", skipped={OURS: f"needs {_DISK_BYTES >> 30} GiB in {folder.parent}"})
+        else:
+            _write_checkpoint(folder, setting.quick)
+            yield from _evaluate(setting, folder)
 
 
-def measure_checkpoint(folder: Path, setting: Setting, lengths: tuple[int, ...]) -> list[Result]:
-    limit, results = 0 if setting.quick else _MAX_MEMORY, []
+def _evaluate(setting: Setting, folder: Path) -> Iterator[Result]:
+    """A window that is bound by reading, and one that is bound by multiplying."""
+    limit = 0 if setting.quick else _MAX_MEMORY
     model = CalibrationModel(load(folder, dtype=setting.dtype, device=setting.device, max_memory=limit))
     store = next(iter(stored_modules(model.model).values())).store
     read_rate = _read_rate(folder, store.reader)
-    size = 128 if setting.quick else 2048
-    a, b = setting.randn(size, size), setting.randn(size, size)
-    for length in lengths:
+    product, product_flops = setting.matmul()
+    for length in (48, 96) if setting.quick else (256, setting.tokens or 8192):
         tokens = torch.randint(model.config.vocab_size, (1, length))
         _evict(folder)
         resident, read_before = psutil.Process().memory_info().rss, store.bytes_read
         with peak_memory(setting.device) as peak:
             seconds = evaluate_pattern(model, "F" * _LAYERS, [tokens], DEFAULT_MEMORY).seconds
         read, flops = store.bytes_read - read_before, _flops(model.config, length)
-        mm_rate = 2 * size**3 / setting.race({"mm": lambda _: a @ b}, [None])["mm"]
+        mm_rate = product_flops / setting.race({MM: product})[MM]
         figures = {
             "GiB read": read / 2**30,
             "seconds to read them alone": read / read_rate,
@@ -69,11 +65,10 @@ def measure_checkpoint(folder: Path, setting: Setting, lengths: tuple[int, ...])
             "GiB in the process at most": (resident + peak.bytes) / 2**30,
         }
         shape = f"{_LAYERS} GLM-5 MoE layers in FP8, {length} tokens, at most {limit >> 30} GiB of weights"
-        results.append(Result("streamed eval", shape, {OURS: seconds}, flops, read, mm_rate, figures=figures))
-    return results
+        yield Result("streamed eval", shape, {OURS: seconds}, flops, read, mm_rate, figures=figures)
 
 
-def write_checkpoint(folder: Path, quick: bool) -> None:
+def _write_checkpoint(folder: Path, quick: bool) -> None:
     """A small vocabulary keeps the head's product, which is an easy one, out of the figures."""
     keys: dict[str, Any] = {"model_type": "glm_moe_dsa", "num_hidden_layers": _LAYERS, "first_k_dense_replace": 0}
     keys["vocab_size"] = 4096

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from indexcache import ops
-from indexcache.bench.inputs import PAGE, AttentionInputs, IndexerInputs
-from indexcache.bench.timing import Contenders, Setting
+from indexcache.bench.harness import Contenders, Setting
+from indexcache.bench.random_inputs import PAGE, OpInputs
 
 
 def score_peers(setting: Setting) -> Contenders:
     """Each scores in FP8. For one query, DeepGEMM runs its decode kernel."""
 
-    def vllm(x: IndexerInputs) -> Tensor:
+    def vllm(x: OpInputs) -> Tensor:
         rows, keys = len(x.q), len(x.k)
         lengths, table = torch.full((rows,), keys, dtype=torch.int32), x.fp8.block_table.repeat(rows, 1)
         score = _vllm_ops().fp8_paged_mqa_logits_cpu
         return score(x.q_e4m3, x.fp8.pages.flatten(1), x.weights, lengths, table, PAGE, keys)
 
-    def deep_gemm(x: IndexerInputs) -> Tensor:
+    def deep_gemm(x: OpInputs) -> Tensor:
         library, (rows, keys) = importlib.import_module("deep_gemm"), (len(x.q), len(x.k))
         if rows > 1:
             starts, ends = (_filled(rows, value, setting.device) for value in (0, keys))
@@ -52,34 +52,32 @@ def select_peers(setting: Setting, top_k: int) -> Contenders:
 
 
 def topk_peers(setting: Setting, top_k: int) -> Contenders:
-    def vllm(x: dict[str, Tensor]) -> Tensor:
-        rows, keys = x["random"].shape
+    def vllm(x: Tensor) -> Tensor:
+        rows, keys = x.shape
         lengths, out = torch.full((rows,), keys, dtype=torch.int32), torch.empty(rows, top_k, dtype=torch.int32)
         one_page = torch.zeros(rows, 1, dtype=torch.int32)
-        _vllm_ops().topk_transform_512_cpu(x["random"], lengths, one_page, out, keys, None)
+        _vllm_ops().topk_transform_512_cpu(x, lengths, one_page, out, keys, None)
         return out
 
-    def flashinfer(x: dict[str, Tensor]) -> Tensor:
-        return importlib.import_module("flashinfer").top_k(x["random"], top_k)[1]
+    def flashinfer(x: Tensor) -> Tensor:
+        return importlib.import_module("flashinfer").top_k(x, top_k)[1]
 
     return _installed(setting, {"FlashInfer": flashinfer, **({"vLLM": vllm} if top_k == 512 else {})})
 
 
 def attention_peers(setting: Setting, size: int, scale: float) -> Contenders:
-    def vllm(x: AttentionInputs) -> Tensor:
+    def vllm(x: OpInputs) -> Tensor:
         out, pages, slots = torch.empty_like(x.q), x.fp8.pages.flatten(1), x.slots.long()
         no_sink = torch.full(x.q.shape[1:2], -torch.inf)
-        attend = _vllm_ops().flash_mla_with_kvcache_cpu
-        attend(
-            out, x.q, pages, slots[:, :128].contiguous(), PAGE, pages, slots[:, 128:].contiguous(), PAGE, no_sink, scale
-        )
+        window, selected = slots[:, :128].contiguous(), slots[:, 128:].contiguous()
+        _vllm_ops().flash_mla_with_kvcache_cpu(out, x.q, pages, window, PAGE, pages, selected, PAGE, no_sink, scale)
         return out
 
-    def flash_mla(x: AttentionInputs) -> Tensor:
+    def flash_mla(x: OpInputs) -> Tensor:
         """For one query, its decode kernel, which reads only FP8 pages."""
         library = importlib.import_module("flash_mla")
         if len(x.q) > 1:
-            return library.flash_mla_sparse_fwd(x.q, x.kv[:, None], x.indices[:, None], scale, 512)[0]
+            return library.flash_mla_sparse_fwd(x.q, x.k[:, None], x.indices[:, None], scale, 512)[0]
         options = {"softmax_scale": scale, "is_fp8_kvcache": True, "indices": x.slots[None]}
         pages = x.fp8.pages[:, :, None]
         return library.flash_mla_with_kvcache(x.q[None], pages, None, None, 512, schedule(), **options)[0][0]

@@ -1,0 +1,1 @@
+"""The parts that time layers and whole models, and so need transformers."""

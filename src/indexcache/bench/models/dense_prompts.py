@@ -1,0 +1,73 @@
+"""Dense models, patched and stock: the time to read a prompt, and that for each token after it."""
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from indexcache import Pattern, patch
+from indexcache.bench.charts import SMOLLM2_WORK
+from indexcache.bench.harness import OURS, STOCK, Result, Setting, Turns
+from indexcache.bench.models import random_models
+from indexcache.checkpoint import pretrained
+from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
+
+
+def smollm2(setting: Setting) -> Iterator[Result]:
+    if setting.quick:
+        return _random_layers(setting, SMOLLM2_WORK, [32, 96])
+    model = pretrained.load_model(DEMO_MODEL, setting.dtype).to(setting.device)
+    tokenizer = pretrained.load_tokenizer(DEMO_MODEL, model.config)
+    tokens = torch.tensor([tokenizer(sample_text(), verbose=False).input_ids], device=setting.device)
+    lengths = [setting.tokens] if setting.tokens else [256, 512, 1024, 2048, 4096, 8000]
+    return _compare(setting, SMOLLM2_WORK, model, DEMO_PATTERN, DEMO_TOP_K, [tokens[:, :length] for length in lengths])
+
+
+def qwen3(setting: Setting) -> Iterator[Result]:
+    length = 96 if setting.quick else setting.tokens or 32768
+    return _random_layers(setting, "four layers of Qwen3-0.6B's shape", [length])
+
+
+def _random_layers(setting: Setting, work: str, lengths: list[int]) -> Iterator[Result]:
+    model = random_models.qwen3(setting)
+    prompts = [torch.randint(model.config.vocab_size, (1, length), device=setting.device) for length in lengths]
+    return _compare(setting, work, model, Pattern("FSSS"), 16 if setting.quick else 1024, prompts)
+
+
+@torch.no_grad()
+def _compare(
+    setting: Setting, work: str, stock: Any, pattern: Pattern, top_k: int, prompts: list[Tensor]
+) -> Iterator[Result]:
+    """Decoding is bound by memory, and its fastest dtype may not be prefill's. So it is timed in both."""
+    other = "float32" if setting.dtype == torch.bfloat16 else "bfloat16"
+    models, caches = {OURS: copy.deepcopy(stock), STOCK: stock}, {}
+    models |= {f"{name}, {other}": copy.deepcopy(stock).to(getattr(torch, other)) for name in (OURS, STOCK)}
+    for name in (OURS, f"{OURS}, {other}"):
+        patch(models[name], pattern, top_k=top_k)
+
+    def read(name: str, tokens: Tensor) -> None:
+        caches[name] = models[name](tokens, use_cache=True, logits_to_keep=1).cache
+
+    for prompt in prompts:
+        length, readers = prompt.shape[1], {name: partial(read, name) for name in (OURS, STOCK)}
+        shape = f"{length} tokens, {str(pattern).count('F')} of {len(pattern)} Full, k={top_k}"
+        for reader in readers.values():
+            reader(setting.warm_up_part(prompt))
+        seconds = setting.race(readers, [prompt], Turns(min(5, math.ceil(4096 / length))))
+        yield Result(f"{work} prefill", shape, seconds, figures={"keys": length})
+
+        steps = {name: _continuing(model, caches[STOCK]) for name, model in models.items()}
+        seconds = setting.race(steps, [prompt[:, -1:]], Turns(5, in_a_row=4))
+        yield Result(f"{work} decode", shape, seconds, figures={"keys": length})
+
+
+def _continuing(model: Any, cache: Any) -> Any:
+    """The model's decode step, on its own copy of the cache."""
+    own = copy.deepcopy(cache)
+    for layer in own.layers:
+        layer.keys, layer.values = layer.keys.to(model.dtype), layer.values.to(model.dtype)
+    return partial(model, cache=own, use_cache=True, logits_to_keep=1)
