@@ -1,13 +1,16 @@
 import copy
 import itertools
+import weakref
 
 import pytest
 import torch
+import transformers
 
 import tiny
 from indexcache import patch
+from indexcache.hf import kv_cache
 
-pytestmark = pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
+main_families = pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
 
 
 def _prefilled(model, ids, length):
@@ -23,6 +26,7 @@ def _addresses(cache):
 
 
 @torch.no_grad()
+@main_families
 def test_decoding_copies_no_cache_until_its_buffer_is_full(family):
     ids = tiny.make_tokens(length=92)
     model, cache = _prefilled(tiny.make_model(family), ids, 21)
@@ -34,6 +38,7 @@ def test_decoding_copies_no_cache_until_its_buffer_is_full(family):
 
 
 @torch.no_grad()
+@main_families
 def test_caches_that_share_a_prefix_do_not_write_over_each_other(family):
     ids, other = tiny.make_tokens(), tiny.make_tokens(seed=2)
     other[:, :28] = ids[:, :28]
@@ -49,6 +54,7 @@ def test_caches_that_share_a_prefix_do_not_write_over_each_other(family):
 
 
 @pytest.mark.parametrize("huge_bytes", [0, 1 << 40])
+@main_families
 def test_a_cache_may_pass_between_autograd_modes(family, huge_bytes, monkeypatch):
     monkeypatch.setattr("indexcache.hf.kv_cache._HUGE_BYTES", huge_bytes)
     model, ids = tiny.make_model(family), tiny.make_tokens()
@@ -57,3 +63,26 @@ def test_a_cache_may_pass_between_autograd_modes(family, huge_bytes, monkeypatch
     for mode, span in ((torch.no_grad, slice(28, 32)), (torch.enable_grad, slice(32, 36))):
         with mode():
             tiny.assert_close(model(ids[:, span], cache=cache).logits, model(ids).logits[:, span])
+
+
+@torch.no_grad()
+@main_families
+def test_a_buffer_is_freed_with_the_caches_last_view_of_it(family):
+    layer = _prefilled(tiny.make_model(family), tiny.make_tokens(), 21)[1].layers[1]
+    buffers = [weakref.ref(x.untyped_storage()) for x in (layer.keys, *layer.compressed_states.values())]
+    assert all(buffer() is not None for buffer in buffers)
+    layer.reorder_cache(torch.tensor([1, 0]))
+    assert all(buffer() is None for buffer in buffers)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("value_shape", [(2, 3, 6), (2, 1, 8), (2, 3, 0)])
+def test_values_may_have_another_shape_than_keys(value_shape):
+    ours, stock = (transformers.DynamicCache(config=tiny.make_config("llama")) for _ in range(2))
+    addresses = set()
+    for added in (5, 1, 1, 70, 1):
+        keys, values = (torch.randn(*shape[:2], added, shape[2]) for shape in ((2, 3, 8), value_shape))
+        found = kv_cache.append(ours, 1, keys, values, {})
+        torch.testing.assert_close(found, stock.update(keys, values, 1), atol=0, rtol=0)
+        addresses.add(found[0].data_ptr())
+    assert len(addresses) == 2

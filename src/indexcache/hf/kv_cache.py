@@ -1,102 +1,101 @@
 """Growing a dynamic cache in place.
 
 transformers copies a layer's whole cache to add one token, which at long contexts takes longer than attention.
-Here the cache's tensors are the first rows of a longer buffer. Only the newest such tensor may grow into the rest,
-so a cache that was copied, cropped or reordered moves to a buffer of its own, and no earlier tensor loses a row.
+Here the cache's tensors are the first rows of a longer buffer. Only the newest view of a buffer may grow into the
+rest, so a cache that was copied, cropped or reordered moves to a buffer of its own, and no earlier tensor loses a row.
 """
 
 import functools
 import math
-from dataclasses import dataclass
+import weakref
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from indexcache.protocols import Cache
 
 _HUGE_BYTES, _LINE_BYTES = 4 << 20, 64
 
-_BUFFERS = WeakIdKeyDictionary()  # for each tensor that may grow, its buffer
-_ROOMS = WeakIdKeyDictionary()  # the same for a layer's keys and values together, by the keys
-
-
-@dataclass
-class Room:
-    """The buffers [B,G,capacity,*] whose first rows are a cache layer's keys and values."""
-
-    keys: Tensor
-    values: Tensor
-    rows: Tensor | None = None  # [B,capacity,*]: both side by side, for a latent layer
-    values_view: Tensor | None = None  # the newest that a cache was given
-    decode_step: object = None  # prepared for these buffers, and so dropped with them
-
-    def publish(self, stored: Any, length: int) -> tuple[Tensor, Tensor]:
-        """Makes the first `length` rows the cache layer's keys and values."""
-        _ROOMS.pop(stored.keys, None)
-        stored.keys = self.keys.narrow(2, 0, length)
-        stored.values = self.values_view = self.values.narrow(2, 0, length)
-        _ROOMS[stored.keys] = self
-        return stored.keys, stored.values
+# The offset, shape and strides of the newest view of each buffer. This refers to no tensor, so a buffer is found only
+# through what the cache holds now, and is freed with that.
+_NEWEST: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
 
 def append(cache: Cache, layer: int, keys: Tensor, values: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """`cache.update` for the new tokens' keys and values [B,G,T,D]."""
+    """`cache.update` for the new tokens' keys [B,G,T,D] and values [B,G,T,V]."""
     stored = growable_layer(cache, layer)
-    if stored is not None and not stored.is_sliding and not stored.get_seq_length():
+    if stored is None or stored.is_sliding or keys.dim() != 4 or values.dim() != 4:
+        return cache.update(keys, values, layer, kwargs=kwargs)
+    if not stored.get_seq_length():
         stored.lazy_initialization(keys, values)
         stored.keys, stored.values = keys[:, :, :0], values[:, :, :0]
-    elif not can_append(stored, keys, groups=keys.shape[1]):
+    if not _continues(stored.keys, keys) or not _continues(stored.values, values):
         return cache.update(keys, values, layer, kwargs=kwargs)
-    return _append(stored, keys, values, side_by_side=False)
+    stored.keys, stored.values = _appended(stored.keys, keys), _appended(stored.values, values)
+    return stored.keys, stored.values
 
 
 def append_latent(
     cache: Cache, layer: int, latent: Tensor, rope: Tensor, kwargs: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    """`cache.update` for the two parts [B,1,T,*] of the new tokens' rows, which end up side by side."""
-    stored = growable_layer(cache, layer)
-    if not can_append(stored, latent, groups=1):
-        return cache.update(latent, rope, layer, kwargs=kwargs)
-    return _append(stored, latent, rope, side_by_side=True)
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`cache.update` for the two parts [B,1,T,*] of the new tokens' rows, and then the `joined_rows`, if any."""
+    stored, added = growable_layer(cache, layer), latent.shape[2]
+    if not holds_rows(stored) or not _continues(stored.keys, latent) or not _continues(stored.values, rope):
+        return *cache.update(latent, rope, layer, kwargs=kwargs), None
+    rows = lengthen_latent(stored, added)
+    stored.keys[:, :, -added:] = latent
+    stored.values[:, :, -added:] = rope
+    return stored.keys, stored.values, rows
 
 
-def can_append(stored: Any, new: Tensor, groups: int) -> bool:
-    """Whether a `growable_layer` holds tokens like `new` [B,...]."""
-    if stored is None or stored.is_sliding or not stored.get_seq_length():
-        return False
-    keys = stored.keys
-    return (keys.dtype, keys.device, keys.shape[:2]) == (new.dtype, new.device, (new.shape[0], groups))
+def holds_rows(stored: Any) -> bool:
+    """Whether a `growable_layer` has tokens, and keeps them all."""
+    return stored is not None and not stored.is_sliding and stored.get_seq_length() > 0
 
 
-def spare_room(stored: Any, added: int) -> Room | None:
-    """The buffers that a `growable_layer` already lies in, if it may grow by so many tokens there."""
-    room = None if stored.keys is None else _ROOMS.get(stored.keys)
-    if room is None or room.values_view is not stored.values:
+def lengthen_latent(stored: Any, added: int) -> Tensor:
+    """Adds tokens to a latent layer that `holds_rows`. Returns all rows [B,1,S,D], the new ones not yet set."""
+    _, _, past, width = stored.keys.shape
+    rows = joined_rows(stored.keys, stored.values)
+    if rows is None:
+        rows = _in_new_buffer([stored.keys, stored.values], past + added)
+    else:
+        rows = _lengthened(rows, past + added)
+    stored.keys, stored.values = rows[..., :width], rows[..., width:]
+    return rows
+
+
+def joined_rows(latent: Tensor, rope: Tensor) -> Tensor | None:
+    """The rows [B,1,S,D] whose two parts a cache holds, if those lie side by side in a buffer."""
+    if torch.compiler.is_compiling():
         return None
-    return room if _has_room(room.keys, stored.keys.shape[2] + added) else None
+    storage, strides = latent.untyped_storage(), latent.stride()
+    if storage not in _NEWEST or rope.untyped_storage() is not storage or rope.stride() != strides:
+        return None
+    *tokens, width = latent.shape
+    *rope_tokens, rope_width = rope.shape
+    if rope_tokens != tokens or rope.storage_offset() != latent.storage_offset() + width * strides[3]:
+        return None
+    return latent.as_strided((*tokens, width + rope_width), strides)
 
 
-def room_for(stored: Any, added: int, *, side_by_side: bool = False) -> Room:
-    """Buffers that start with the layer's keys and values, and have room for more. Write those, and `publish`."""
-    keys, values = stored.keys, stored.values
-    past = keys.shape[2]
-    if (room := spare_room(stored, added)) and (room.rows is not None) == side_by_side:
-        return room
-    if not side_by_side:
-        return Room(_grown(keys, past + added), _grown(values, past + added))
-    width = keys.shape[3]
-    buffer = _new_buffer(keys, past + added, width + values.shape[3])
-    buffer[..., :past, :width], buffer[..., :past, width:] = keys, values
-    return Room(buffer[..., :width], buffer[..., width:], rows=buffer[:, 0])
-
-
-def joined_rows(latent: Tensor) -> Tensor | None:
-    """The rows [B,S,D] whose first part is a cache's `latent`, if both parts lie side by side."""
-    room = None if torch.compiler.is_compiling() else _ROOMS.get(latent)
-    return None if room is None or room.rows is None else room.rows.narrow(1, 0, latent.shape[2])
+def check_lengths(cache: Cache, layers: list[int]) -> None:
+    """Raises unless these layers, which are given one mask, hold the same tokens."""
+    if cache.is_compileable or not layers or layers[-1] >= len(cache.layers):
+        return
+    expected = cache.layers[layers[0]].get_seq_length()
+    for layer in layers:
+        stored = cache.layers[layer]
+        length = stored.get_seq_length()
+        if length != expected:
+            raise ValueError(
+                f"the cache's layers have different lengths: layer {layers[0]} holds {expected} tokens and "
+                f"layer {layer} holds {length}, but they share one mask; cut all layers alike"
+            )
+        if length and stored.is_sliding and stored.keys.shape[2] < stored.get_mask_sizes(0)[0]:
+            raise ValueError(f"the cache's layer {layer} was cut to a length below that of its sliding window")
 
 
 def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_key: int = 1) -> Tensor | None:
@@ -112,12 +111,8 @@ def reserve(cache: Cache, layer: int, stream: str, counts: Tensor, tokens_per_ke
     length = max(past, (counts.shape[-1] + tokens_per_key - 2) // tokens_per_key)
     if length == past and not states.is_inference():  # a tensor from inference mode cannot be written outside it
         return states
-    buffer = _take_buffer(states, length)
-    if buffer is None:
-        buffer = _grown(states, length)
-    buffer.narrow(1, past, length - past).zero_()
-    states = stored.compressed_states[stream] = buffer[:, :length]
-    _BUFFERS[states] = buffer
+    states = stored.compressed_states[stream] = _lengthened(states, length)
+    states.narrow(1, past, length - past).zero_()
     return states
 
 
@@ -152,28 +147,42 @@ def _dynamic_classes() -> tuple[object, tuple[type, ...]]:
     return stock.DynamicCache, layers
 
 
-def _append(stored: Any, keys: Tensor, values: Tensor, *, side_by_side: bool) -> tuple[Tensor, Tensor]:
-    past, added = stored.keys.shape[2], keys.shape[2]
-    room = room_for(stored, added, side_by_side=side_by_side)
-    room.keys.narrow(2, past, added).copy_(keys)
-    room.values.narrow(2, past, added).copy_(values)
-    return room.publish(stored, past + added)
+def _continues(rows: Tensor, new: Tensor) -> bool:
+    """Whether `new` [B,G,T,D] can be copied after `rows` as it is. Otherwise stock promotes it, or says why not."""
+    if type(new) is not Tensor or rows.dtype != new.dtype or rows.device != new.device:
+        return False
+    held, given = rows.shape, new.shape
+    return held[0] == given[0] and held[1] == given[1] and held[3] == given[3]
 
 
-def _take_buffer(stored: Tensor, length: int) -> Tensor | None:
-    buffer = _BUFFERS.pop(stored, None)
-    return buffer if buffer is not None and _has_room(buffer, length) else None
+def _appended(rows: Tensor, new: Tensor) -> Tensor:
+    past = rows.shape[2]
+    rows = _lengthened(rows, past + new.shape[2])
+    rows[:, :, past:] = new
+    return rows
 
 
-def _has_room(buffer: Tensor, length: int) -> bool:
-    return buffer.shape[-2] >= length and buffer.is_inference() == torch.is_inference_mode_enabled()
+def _lengthened(rows: Tensor, length: int) -> Tensor:
+    """[...,length,D] that starts with `rows` [...,S,D]. The other rows are not set."""
+    shape, strides, offset, storage = rows.shape, rows.stride(), rows.storage_offset(), rows.untyped_storage()
+    is_newest = _NEWEST.pop(storage, None) == (offset, shape, strides)
+    has_room = length * strides[-2] <= strides[-3]
+    if not is_newest or not has_room or rows.is_inference() != torch.is_inference_mode_enabled():
+        return _in_new_buffer([rows], length)
+    *leading, _, width = shape
+    longer = (*leading, length, width)
+    _NEWEST[storage] = offset, longer, strides
+    return rows.as_strided(longer, strides)
 
 
-def _grown(stored: Tensor, length: int) -> Tensor:
-    """A buffer that starts with `stored` [...,S,D], and has room for `length` rows."""
-    buffer = _new_buffer(stored, length, stored.shape[-1])
-    buffer[..., : stored.shape[-2], :] = stored
-    return buffer
+def _in_new_buffer(parts: list[Tensor], length: int) -> Tensor:
+    """As `_lengthened`, for rows whose `parts` are to lie side by side."""
+    widths = [part.shape[-1] for part in parts]
+    rows = _new_buffer(parts[0], length, sum(widths)).narrow(-2, 0, length)
+    for place, part in zip(rows.narrow(-2, 0, parts[0].shape[-2]).split(widths, -1), parts, strict=True):
+        place.copy_(part)
+    _NEWEST[rows.untyped_storage()] = rows.storage_offset(), rows.shape, rows.stride()
+    return rows
 
 
 def _new_buffer(like: Tensor, length: int, width: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Making the masks of transformers without a [T,S] tensor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from indexcache import ops
+from indexcache.hf import kv_cache
 from indexcache.hf.packing import Packing
 from indexcache.protocols import Cache, Config
 
@@ -21,6 +23,12 @@ class MaskInputs:
     cache: Cache | None
     position_ids: Tensor | None
     packing: Packing | None
+
+    def check_cache(self, layers: Sequence[int]) -> None:
+        """Raises unless one mask suits all of these layers. Those that read another's cache have none to check."""
+        if self.cache is not None:
+            sources = getattr(self.config, "kv_source_layers", None)
+            kv_cache.check_lengths(self.cache, [layer for layer in layers if not sources or sources[layer] == layer])
 
     def counts(self, layer: int) -> Tensor:
         """For a layer that selects. attention/positions.py says what these are."""

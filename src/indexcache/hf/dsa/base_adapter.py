@@ -47,8 +47,10 @@ class Adapter(abc.ABC):
         layer_types = inputs.config.layer_types
         masks = dict.fromkeys(layer_types)
         for layer_type in {layer_types[layer] for layer in layers}:
-            first = next(layer for layer in layers if layer_types[layer] == layer_type)
-            masks[layer_type] = self.mask(inputs, layer_type, first)
+            of_type = [layer for layer in layers if layer_types[layer] == layer_type]
+            if layer_type in ("indexed_attention", "sliding_attention"):
+                inputs.check_cache(of_type)
+            masks[layer_type] = self.mask(inputs, layer_type, of_type[0])
         return masks
 
     def mask(self, inputs: MaskInputs, layer_type: str, layer: int) -> Any:

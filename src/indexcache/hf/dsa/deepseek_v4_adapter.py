@@ -39,6 +39,7 @@ class DeepseekV4Adapter(Adapter):
         return [(module, forward) for module, forward in forwards if module is not None]
 
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
+        inputs.check_cache(layers)
         layer_types = inputs.config.layer_types
         masks = dict.fromkeys(layer_types) | {"sliding_attention": inputs.window(layers[0])}
         if any(layer_type != "sliding_attention" for layer_type in layer_types):

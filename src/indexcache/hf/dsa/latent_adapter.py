@@ -36,6 +36,7 @@ from indexcache.protocols import AttentionModule, Cache, IndexerModule, LatentMo
 class _Rows(NamedTuple):
     latent: Tensor  # [B,1,S,*]
     rope: Tensor
+    joined: Tensor | None  # both, where a cache holds them side by side
     new_latents: Tensor  # [B,1,T,*]
 
 
@@ -83,7 +84,7 @@ class LatentAdapter(Adapter):
         else:
             slots = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
 
-        cached, rope, new_latents = self._all_rows(attention, tokens, cache, kwargs, plan.options.backend)
+        cached, rope, joined, new_latents = self._all_rows(attention, tokens, cache, kwargs, plan.options.backend)
         matrix, latent = kv_b_matrix.get(attention.kv_b_proj, cached, new_latents, has_cache=cache is not None)
         absorbed = Absorbed.from_matrix(matrix, attention.qk_nope_head_dim, attention.v_head_dim, plan.options.backend)
         heads, head_group = len(absorbed.to_latent), None
@@ -91,8 +92,9 @@ class LatentAdapter(Adapter):
             head_group = sharded.head_group(attention.kv_b_proj, plan.layer)
             latent = sharded.with_summed_gradient(latent, head_group)
 
-        indices, rows = slots, kv_cache.joined_rows(latent) if latent is cached else None
-        if rows is None:
+        if joined is not None and latent is cached:
+            indices, rows = slots, joined[:, 0]
+        else:
             indices, *parts = only_selected(slots, latent[:, 0], rope[:, 0])
             rows = torch.cat(parts, -1)
         sink = sharded.local_part(getattr(attention, "sinks", None))
@@ -200,9 +202,11 @@ class LatentAdapter(Adapter):
         shared_name = self.family.shared_kv_name(attention)
         if shared_name is not None and attention.is_kv_shared_layer:
             latent, rope = (part.to(tokens.hidden.device) for part in kwargs["shared_kv_states"][shared_name])
+            joined = None
             if cache is not None:
                 kv_cache.mirror_length(cache, attention.layer_idx, latent)
-            return _Rows(latent, rope, new_latents=latent[:, :, -tokens.hidden.shape[1] :])
+                joined = kv_cache.joined_rows(latent, rope)
+            return _Rows(latent, rope, joined, new_latents=latent[:, :, -tokens.hidden.shape[1] :])
 
         projected = attention.kv_a_proj_with_mqa(tokens.hidden)
         rows = self._append_in_one_pass(attention, projected, tokens, cache, backend)
@@ -210,7 +214,7 @@ class LatentAdapter(Adapter):
             parts = projected.split([attention.kv_lora_rank, attention.qk_rope_head_dim], -1)
             latent, rope = self.family.row(attention, *parts)
             new = latent[:, None], rotate_latent(rope[:, :, None], tokens.rope, backend).transpose(1, 2)
-            whole = new if cache is None else kv_cache.append_latent(cache, attention.layer_idx, *new, kwargs)
+            whole = (*new, None) if cache is None else kv_cache.append_latent(cache, attention.layer_idx, *new, kwargs)
             rows = _Rows(*whole, new_latents=new[0])
         if shared_name is not None and attention.store_full_length_kv:
             kwargs["shared_kv_states"][shared_name] = rows.latent, rows.rope
@@ -225,13 +229,14 @@ class LatentAdapter(Adapter):
             return None
         steps = with_rope(norm, tokens.rope, attention.kv_lora_rank, attention.qk_rope_head_dim, interleaved=True)
         stored, added = cache.layers[attention.layer_idx], projected.shape[1]
-        if not kv_cache.can_append(stored, projected, groups=1) or not rows_op.is_served(projected, steps, backend):
+        if not kv_cache.holds_rows(stored) or not rows_op.is_served(projected, steps, backend):
             return None
-        past, room = stored.keys.shape[2], kv_cache.room_for(stored, added, side_by_side=True)
-        assert room.rows is not None
-        rows_op.append_rows(room.rows, projected, steps, offset=past)
-        latent, rope = room.publish(stored, past + added)
-        return _Rows(latent, rope, new_latents=latent.narrow(2, past, added))
+        held = stored.keys
+        if (held.dtype, held.device, held.shape[:2]) != (projected.dtype, projected.device, (len(projected), 1)):
+            return None
+        past, joined = held.shape[2], kv_cache.lengthen_latent(stored, added)
+        rows_op.append_rows(joined, projected, steps, offset=past)
+        return _Rows(stored.keys, stored.values, joined, new_latents=stored.keys.narrow(2, past, added))
 
 
 def _fusable_norm(norm: object, cache: Cache | None, layer: int) -> RowSteps | None:
