@@ -1,6 +1,5 @@
 """Noticing that somebody has changed a module, or watches it, so that a shortcut around it is no longer right."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,13 +13,31 @@ _LIBRARIES = ("torch.nn.", "transformers.", "indexcache.")
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
-class Replacement(functools.partial):  # type: ignore[type-arg]
-    """A forward of ours that computes what the module's class says. Its first argument is the module."""
+class Replacement:
+    """A forward of ours, `function(module, *leading, ...)`, that computes what the module's class says.
+
+    It gives way once the class, or the class's forward, is replaced. torch.compile could not tell a subclass of
+    `functools.partial` from anybody else's partial.
+    """
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module, *leading: Any) -> None:
+        self._function, self._module, self._leading = function, module, leading
+        self._stands_for: object = type(module).forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = type(self._module).forward
+        if forward is self._stands_for:
+            return self._function(self._module, *self._leading, *args, **kwargs)
+        return forward(self._module, *args, **kwargs)
 
     @property
     def __func__(self) -> Callable[..., Any]:
         """As a method has. compressed-tensors builds its own forwards on this."""
-        return type(self.args[0]).forward
+        return type(self._module).forward
+
+    def retire(self) -> None:
+        """From now on it runs the class's forward."""
+        self._stands_for = None
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -5,7 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from indexcache.hf.changes import Replacement
 from indexcache.hf.compat import with_former_cache_name
+
+_FORWARD_SLOTS = ("forward", "_old_forward")
 
 
 class _Change(NamedTuple):
@@ -34,17 +37,21 @@ class Overrides:
         vars(module)[name] = value
 
     def restore(self) -> None:
+        """What another tool has put in the place of an override since then stays."""
         while self._changes:
             module, name, before, after = self._changes.pop()
-            if name in ("forward", "_old_forward"):
-                # accelerate may have added or removed its hook since, which moves the forward.
-                name = "_old_forward" if vars(module).get("_old_forward") is after else "forward"
-                if name == "_old_forward" and before is None:
-                    before = inspect.getattr_static(type(module), "forward").__get__(module)
-            if before is None:
-                vars(module).pop(name, None)
-            else:
-                vars(module)[name] = before
+            # accelerate may have added or removed its hook since, which moves the forward.
+            slots = _FORWARD_SLOTS if name in _FORWARD_SLOTS else (name,)
+            _retire(after, module, slots[0], before)
+            for slot in slots:
+                if vars(module).get(slot) is not after:
+                    continue
+                if before is not None:
+                    vars(module)[slot] = before
+                elif slot == "_old_forward":
+                    vars(module)[slot] = inspect.getattr_static(type(module), "forward").__get__(module)
+                else:
+                    del vars(module)[slot]
 
 
 def current_forward(module: object) -> Callable[..., Any]:
@@ -55,6 +62,20 @@ def current_forward(module: object) -> Callable[..., Any]:
 def _forward_slot(module: object) -> str:
     """accelerate's hook, which moves inputs and loads offloaded weights, must stay around the replacement."""
     return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"
+
+
+def _retire(override: Any, module: object, name: str, before: Callable[..., Any] | None) -> None:
+    """Another tool may have wrapped the override, or kept it to put back. From now on it runs what it had replaced."""
+    if isinstance(override, Replacement):
+        override.retire()
+    elif isinstance(override, functools.partial):
+        override.__setstate__((_call_replaced, (module, name, before), None, vars(override)))  # type: ignore[attr-defined]
+
+
+def _call_replaced(module: object, name: str, before: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    if before is not None:
+        return before(*args, **kwargs)
+    return getattr(type(module), name)(module, *args, **kwargs)
 
 
 def _call_by_name(

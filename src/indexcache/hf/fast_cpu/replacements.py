@@ -20,8 +20,7 @@ def replace_modules(root: nn.Module, backend: str | None, overrides: Overrides) 
     """Replaces the forward of each stock module under `root` that a kernel can serve, and that is nobody else's."""
     for module in root.modules():
         if "forward" not in vars(module) and changes.has_stock_forward(module) and (fast := _forward_for(module)):
-            replacement = changes.Replacement(_while_stock, module, type(module).forward, fast, backend)
-            overrides.attribute(module, "forward", replacement)
+            overrides.attribute(module, "forward", changes.Replacement(fast, module, backend))
 
 
 def norm_steps(module: Any) -> RowSteps | None:
@@ -67,15 +66,6 @@ def _have_same_code(first: Any, second: Any) -> bool:
         return False
     parts = operator.attrgetter("co_code", "co_names", "co_consts")
     return parts(first.__code__) == parts(second.__code__)
-
-
-def _while_stock(
-    module: nn.Module, stock: object, fast: Callable[..., Tensor], backend: str | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    """`fast` stands for the forward `stock`. The module's class, or that class's forward, may be replaced later."""
-    if type(module).forward is stock:
-        return fast(module, backend, *args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
 
 
 def _linear(module: nn.Linear, backend: str | None, input: Tensor) -> Tensor:
