@@ -5,6 +5,7 @@ import torch
 
 import tiny
 from indexcache import patch
+from indexcache.hf.packing import find_packing
 
 LENGTHS = [9, 1, 1, 12, 17]
 REFUSING = ["deepseek_v4", "glm5_next", "qwen4_moe", "kolibri1_1", "minimax_m3_vl"]
@@ -95,3 +96,11 @@ def test_a_cache_and_bad_edges():
         model(ids, position_ids=marks(LENGTHS)["position_ids"], cache=model(ids).cache)
     with pytest.raises(ValueError, match="end at its length of 40"):
         model(ids, cu_seq_lens_q=torch.tensor([0, 9, 30]))
+
+
+@pytest.mark.parametrize(("after_padding", "samples"), [(0, [0, 0, 0, 0, 1, 1]), (1, None)])
+def test_a_position_that_falls_after_padding_starts_a_sample_only_at_zero(after_padding, samples):
+    position_ids = torch.tensor([[0, 1, 2, 0, after_padding, after_padding + 1]])
+    mask = torch.tensor([[1, 1, 1, 0, 1, 1]])
+    packing = find_packing(mask, {"position_ids": position_ids, "attention_mask": mask})
+    assert (packing and packing.sequences[0].tolist()) == samples

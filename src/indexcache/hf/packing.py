@@ -46,7 +46,13 @@ def find_packing(tokens: Tensor, kwargs: Mapping[str, Any]) -> Packing | None:
     places = torch.arange(length, device=marks.device).where(valid, -1)
     previous = functional.pad(places.cummax(1).values[:, :-1], (1, 0), value=-1)
     earlier_marks = marks.gather(1, previous.clamp_min(0))
-    is_first = valid & (previous >= 0) & (marks <= earlier_marks if seq_idx is None else marks != earlier_marks)
+    if seq_idx is None:
+        # After right padding, `generate` counts on from the padding's position. That falls, but not to 0.
+        follows_padding = previous < places - 1
+        starts_again = (marks <= earlier_marks) & (~follows_padding | (marks == 0))
+    else:
+        starts_again = marks != earlier_marks
+    is_first = valid & (previous >= 0) & starts_again
     sequences = is_first.cumsum(1)
     if edges is not None:
         return Packing(sequences, len(edges) - 2)
