@@ -193,5 +193,4 @@ def test_a_compiled_model(family, layers, model, oracle):
     torch.compiler.reset()
     ids = tiny.make_tokens()
     del model.model.layers[layers:], oracle.model.layers[layers:]
-    whole = family != "minimax_m3_vl"  # its layers ask whether the batch is padded
-    tiny.assert_close(torch.compile(model, backend="eager", fullgraph=whole)(ids).logits, oracle(ids).logits)
+    tiny.assert_close(torch.compile(model, backend="eager", fullgraph=True)(ids).logits, oracle(ids).logits)

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 class _Arrangement(NamedTuple):
-    is_packed: bool  # some row holds several sequences
+    is_packed: bool  # some row may hold several sequences
     is_contiguous: bool  # each row's valid tokens are one sequence, with no padding between them
     is_unpadded: bool  # every token's position is its slot
 
@@ -105,7 +105,7 @@ class Positions:
         slots = self._search(every).clamp_max(rows.shape[1] - 1)
         return rows[torch.arange(len(rows), device=rows.device)[:, None], slots]
 
-    # The first call of one of these waits for the device, so only layers that select among their own keys ask.
+    # Under a compiler or on an accelerator, these three read no counts. They give the answers that rule nothing out.
 
     def is_packed(self) -> bool:
         return self._arrangement().is_packed
@@ -116,22 +116,23 @@ class Positions:
     def is_unpadded(self) -> bool:
         return self._arrangement().is_unpadded
 
+    def _is_readable(self) -> bool:
+        """Without waiting for a device, or breaking a compiler's graph."""
+        return not torch.compiler.is_compiling() and type(self.counts) is Tensor and self.counts.is_cpu
+
     def _is_plainly_unpadded(self) -> bool:
-        """For a decode step on the CPU, where reading two counts of each row spares it some twenty ops.
+        """For a decode step, where reading two counts of each row spares it some twenty ops.
 
         Padding leaves the counts short of the slots, and packing, which is never padded, takes them beyond.
         """
-        if (
-            self.length != 1
-            or type(self.counts) is not Tensor
-            or not self.counts.is_cpu
-            or torch.compiler.is_compiling()
-        ):
+        if self.length != 1 or not self._is_readable():
             return False
         slots = self.counts.shape[1] - 1
         return all(last - first == slots for first, last in self.counts[:, ::slots].tolist())
 
     def _arrangement(self) -> _Arrangement:
+        if self._known_arrangement is None and not self._is_readable():
+            return _Arrangement(is_packed=True, is_contiguous=False, is_unpadded=False)
         if self._known_arrangement is None:
             steps = self.counts.clamp_min(0).diff()
             is_packed = (steps > 1).any()
