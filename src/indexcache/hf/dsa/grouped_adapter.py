@@ -92,7 +92,9 @@ class IndexedGroupedAdapter(GroupedAdapter):
     """For layers whose indexer has weights of its own, and reads only the layer's input."""
 
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
-        return [] if attention.indexer is None else [(attention, self.attend), (attention.indexer, self.index)]
+        if attention.indexer is None:
+            return []
+        return [(attention, self.attend), (attention.indexer, self.index)]
 
     def attend(
         self,
