@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 import metal_simulator
 from indexcache.backends import native
@@ -11,6 +12,15 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 INSTRUCTION_SETS = list(native.library().instruction_sets)  # tests/native runs the others in emulation
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    """So that no trial is skipped for having passed under earlier code. Downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("HF_HOME", constants.HF_HOME)
+        patched.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,7 @@ _LATENT = {
 _LOW_RANK = {**_LATENT, "q_lora_rank": 20}
 _ALL_FULL = {"indexer_types": ["full"] * 4}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_FULL = "full_attention"
 _INDEXED, _SLIDING, _CSA = "indexed_attention", "sliding_attention", "compressed_sparse_attention"
 
 _GROUPED = {
@@ -71,7 +72,19 @@ _QWEN4 = {
 }
 _PER_LAYER_EMBEDDINGS = {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 64, "eos_token_id": 2}
 _DENSE = {**_GROUPED, "intermediate_size": 64, "max_position_embeddings": 512}
-_SOME_SLIDING = {"num_hidden_layers": 5, "layer_types": ["full_attention", _SLIDING, *["full_attention"] * 3]}
+
+
+def _with_second(layer_type):
+    return {"num_hidden_layers": 5, "layer_types": [_FULL, layer_type, _FULL, _FULL, _FULL]}
+
+
+_SOME_SLIDING = _with_second(_SLIDING)
+_QWEN3_5 = {
+    **_DENSE,
+    **_with_second("linear_attention"),
+    **{key: value for key, value in _QWEN4.items() if key.startswith(("linear_", "rope_"))},
+}
+_GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 2.0, "residual_multiplier": 0.7, "logits_scaling": 3.0}
 
 # Every model has four layers that select.
 _SETTINGS = {
@@ -180,13 +193,84 @@ _DENSE_SETTINGS = {
     "qwen3_moe": {**_DENSE, **_EXPERTS},
     "smollm3": {**_DENSE, "no_rope_layers": [1, 0, 1, 1]},
     "gemma": _DENSE,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": {**_QWEN3_5, **_SHARED_EXPERT},
+    "qwen3_vl": {**_DENSE, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+    "gemma3": {**_DENSE, **_SOME_SLIDING, "sliding_window": 6, "query_pre_attn_scalar": 12},
+    "gemma4": {
+        **_DENSE,
+        "num_hidden_layers": 6,
+        "layer_types": [_FULL, _SLIDING, _FULL, _FULL, _SLIDING, _FULL],
+        "sliding_window": 6,
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 3.0,
+        "use_bidirectional_attention": "vision",
+    },
+    "gpt_oss": {**_DENSE, **_SOME_SLIDING, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {**_DENSE, **_GRANITE},
+    "granitemoehybrid": {
+        **_DENSE,
+        **_GRANITE,
+        **_with_second("linear_attention"),
+        **{"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "position_embedding_type": "rope"},
+        **{"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 32},
+    },
+    "lfm2": {**_DENSE, **_with_second("conv")},
+    "nemotron_h": {
+        **{key: value for key, value in _DENSE.items() if key != "num_hidden_layers"},
+        "layers_block_type": [_FULL, "linear_attention", _FULL, "mlp", _FULL, _FULL],
+        **{"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8},
+    },
+    "phi3": {key: value for key, value in _DENSE.items() if key != "head_dim"},
+    "olmo3": {**_DENSE, **_SOME_SLIDING, "sliding_window": 6},
+    "ministral3": {
+        **_DENSE,
+        "max_position_embeddings": 64,
+        "rope_parameters": {**_YARN, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5},
+    },
 }
 DENSE_FAMILIES = list(_DENSE_SETTINGS)
-_MULTIMODAL = ("mistral_large4", "glm5_next", "hy_v4_vl", "qwen4")
+_MULTIMODAL = ("mistral_large4", "glm5_next", "hy_v4_vl", "qwen4", "qwen3_vl")
+
+IMAGE_TOKEN = 5
+_QWEN_VISION = {
+    **{"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48},
+    **{"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+}
+_QWEN_TOKENS = {"image_token_id": IMAGE_TOKEN, "video_token_id": 6, "vision_start_token_id": 7}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+# The model type of each family's vision wrapper, and its config's other keys.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5", {"vision_config": _QWEN_VISION, **_QWEN_TOKENS}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": _QWEN_VISION, **_QWEN_TOKENS}),
+    "qwen3_vl": ("qwen3_vl", {"vision_config": _QWEN_VISION, **_QWEN_TOKENS}),
+    "gemma3": (
+        "gemma3",
+        {"vision_config": {**_TOWER, "image_size": 8}, "mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN},
+    ),
+    "gemma4": (
+        "gemma4",
+        {
+            "vision_config": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2},
+            "image_token_id": IMAGE_TOKEN,
+        },
+    ),
+    "ministral3": (
+        "mistral3",
+        {"vision_config": {**_TOWER, "model_type": "pixtral", "image_size": 8}, "image_token_index": IMAGE_TOKEN},
+    ),
+}
 
 
-def make_config(family, **overrides):
+def make_config(family, wrapped=False, **overrides):
     settings = copy.deepcopy({**(_SETTINGS | _VARIANTS | _DENSE_SETTINGS)[family], **overrides})
+    if wrapped or family == "qwen3_vl":
+        model_type, keys = copy.deepcopy(WRAPPERS[family])
+        text = settings | ({} if model_type == family else {"model_type": family})
+        return transformers.AutoConfig.for_model(model_type, text_config=text, **keys)
     if family == "mistral_large4":
         vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
         return transformers.MistralLarge4Config(
@@ -221,7 +305,7 @@ def _default_model(family):
 
 def _build(family, dtype, overrides):
     torch.manual_seed(0)
-    multimodal = family in _MULTIMODAL
+    multimodal = family in _MULTIMODAL or overrides.get("wrapped")
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto.from_config(make_config(family, **overrides), dtype=dtype).eval()
     with torch.no_grad():

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from indexcache.checkpoint.schemes import scheme_of
 from indexcache.checkpoint.shards import SINGLE_FILE, read_entries, read_weight_map
 from indexcache.checkpoint.stored_weights import StoredWeight
 from indexcache.files import read_json_object
+from indexcache.hf import trial
 from indexcache.hf.compat import require_transformers
+from indexcache.hf.miniature import miniature
 from indexcache.protocols import Config, Tokenizer
 
 _CPU = torch.device("cpu")
@@ -64,6 +67,8 @@ def load_model(
         model, missing = _from_pretrained(source, config, dtype)
         model.to(device)
     else:
+        if not trial.is_tested_release():
+            trial.require_once("load", _auto_class(config), config, functools.partial(_compare_streamed, config))
         model = empty_model(config, dtype)
         missing = assemble(model, weights, dtype, device, math.inf if max_memory is None else max_memory)
         _load_generation_config(model, folder)
@@ -108,6 +113,20 @@ def load_tokenizer(source: str, config: Config) -> Tokenizer:
     if not has_tokenizer(source):
         raise FileNotFoundError(f"{source} has no tokenizer files")
     return transformers.AutoTokenizer.from_pretrained(_checked(source), config=config, trust_remote_code=False)
+
+
+def _compare_streamed(config: Config) -> bool:
+    """Saves a miniature, and reads it back as `load_model` does a big one, through transformers' private loader."""
+    stock = miniature(_auto_class(config).from_config, config)
+    if stock is None:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        stock.save_pretrained(folder)
+        model, tokens = empty_model(stock.config, torch.float32).eval(), torch.arange(3, 11)[None]
+        if missing := assemble(model, scheme_of(None).weights(read_entries(Path(folder))), torch.float32, _CPU, 0):
+            raise trial.DiffersError(f"{min(missing)} was not loaded")
+        trial.require_close("the logits", model(tokens).logits, stock(tokens).logits)
+    return True
 
 
 def _auto_class(config: Config) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_LIBRARIES = ("torch.nn.", "transformers.", "indexcache.")
+_LIBRARIES = ("torch.nn.", "transformers.", "kernels.", "indexcache.")  # `kernels` wraps forwards for transformers
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 

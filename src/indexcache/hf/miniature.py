@@ -21,10 +21,10 @@ _LIMITS = {
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|n_inner|\w+_lora_rank|\w*(state_size|d_state)": 32,
     r"(moe_)?(n|num)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok\w*|top_k_experts|moe_(top_?)?k|linear_num_\w*heads|o_groups": 2,
-    r"n_groups?|topk_group|mamba_n_groups": 1,
+    r"n_groups?|topk_group|mamba_n_groups|depth": 1,
 }
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim")
-_HEADS = ("num_attention_heads", "n_head", "decoder_attention_heads")
+_HEADS = ("num_attention_heads", "n_head", "num_heads", "decoder_attention_heads")
 
 
 @contextlib.contextmanager

@@ -107,7 +107,8 @@ class PartialRunner:
             return as_output(hidden_states)
 
         self._run_decoder(dict.fromkeys(self._layers, note), tokens, ForwardPass(), None, {})
-        if len(entering) != len(self._layers) or any(hidden is not entering[0] for hidden in entering):
+        states = {(hidden.data_ptr(), hidden.shape) for hidden in entering}
+        if len(entering) != len(self._layers) or len(states) > 1 or entering[0].shape[:2] != tokens.shape:
             raise ValueError(f"{self._layout.config.model_type} does more than run its layers in turn")
         return entering, calls
 
