@@ -14,7 +14,10 @@ from indexcache.engines import deep_gemm, flash_mla
 
 @pytest.mark.parametrize(
     ("phase", "entries"),
-    [("decode", ["fp8_paged_mqa_logits", "flash_mla_with_kvcache"]), ("prefill", ["fp8_mqa_logits", "flash_mla_sparse_fwd"])],
+    [
+        ("decode", ["fp8_paged_mqa_logits", "flash_mla_with_kvcache"]),
+        ("prefill", ["fp8_mqa_logits", "flash_mla_sparse_fwd"]),
+    ],
 )
 def test_decode_meets_the_peers_decode_kernels(phase, entries, monkeypatch):
     called = []

@@ -136,6 +136,24 @@ def test_bench_of_grouped_models(cli, tmp_path):
     assert results[7]["figures"]["relative difference from stock"] < 0.1
 
 
+@pytest.mark.parametrize(
+    ("part", "count", "figure"),
+    [
+        ("certified", 2, "share of rows certified"),
+        ("decode", 4, "ops dispatched in attention"),
+        ("streaming", 2, "GiB read"),
+        ("backward", 3, "forward passes"),
+        ("training", 3, "relative difference of a gradient from stock's"),
+    ],
+)
+@pytest.mark.slow
+def test_bench_parts_on_request(cli, part, count, figure):
+    results = cli.json("bench", "--quick", "--dtype", "float32", "--only", part)["results"]
+    assert len(results) == count
+    assert results[0]["figures"][figure] > 0
+    assert all(error < 1e-4 for result in results for error in result["errors"].values())
+
+
 def test_errors_take_one_line(cli, converted, source, text, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     run = "eval", converted, "--text", text

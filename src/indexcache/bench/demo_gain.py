@@ -1,12 +1,12 @@
 """The demo's first part: a dense model over its whole context, as it is and with sharing."""
 
 import math
-import statistics
-import time
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from indexcache.bench.harness import Setting, Turns
 from indexcache.calibrate import retrieval
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.checkpoint import pretrained
@@ -39,17 +39,18 @@ def _run(model: CalibrationModel, name: str, pattern: Pattern | None, sample: re
     """One pass over the prompt gives its time, its loss and the answers."""
     model.set_letters(None if pattern is None else str(pattern))
     language_model, tokens, hidden = model.model, sample.tokens, []
-    language_model(tokens[:, :16])  # mapped weights are read from the disk now, rather than in the timed pass
+    output = language_model(tokens[:, :16])  # mapped weights are read from the disk now, and not in the timed pass
 
+    def advance(tokens: Tensor | None) -> None:
+        """Reads a prompt, or else the likeliest next token."""
+        nonlocal output
+        tokens, cache = (output.logits.argmax(-1), output.cache) if tokens is None else (tokens, None)
+        output = language_model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+
+    setting = Setting(language_model.device, language_model.dtype)
     with language_model.get_decoder().register_forward_hook(lambda module, args, output: hidden.append(output[0])):
-        started = time.perf_counter()
-        output = language_model(tokens, use_cache=True, logits_to_keep=1)
-        first_token_seconds = time.perf_counter() - started
-    steps = []
-    for _ in range(_NEW_TOKENS):
-        started = time.perf_counter()
-        output = language_model(output.logits.argmax(-1), cache=output.cache)
-        steps.append(time.perf_counter() - started)
+        first_token_seconds = setting.race({name: advance}, [tokens], Turns(1))[name]
+    step_seconds = setting.race({name: advance}, [None], Turns(_NEW_TOKENS))[name]
 
     loss = float(torch.cat(list(model.token_losses(hidden[0], tokens))).mean())
     predictions = language_model.get_output_embeddings()(hidden[0][sample.answers.roll(-1, 1)]).argmax(-1)
@@ -57,7 +58,7 @@ def _run(model: CalibrationModel, name: str, pattern: Pattern | None, sample: re
         "name": name,
         "pattern": pattern and str(pattern),
         "first_token_seconds": first_token_seconds,
-        "tokens_per_second": 1 / statistics.median(steps),
+        "tokens_per_second": 1 / step_seconds,
         "perplexity": math.exp(loss),
         "codes_found": sum(retrieval.mark(sample, predictions)),
     }

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from indexcache import patch
 from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.text_loss import evaluate, windows
 from indexcache.checkpoint import pretrained
 from indexcache.convert import FORMAT_VERSION, convert
 from indexcache.files import user_path
-from indexcache.hf.patch import patch
 from indexcache.pattern import Pattern
 from indexcache.protocols import LanguageModel
 from indexcache.sample import DEMO_MODEL, DEMO_TOP_K, sample_text

@@ -35,8 +35,11 @@ def peak_memory(device: torch.device | None = None) -> Iterator[Peak]:
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)  # memory that glibc kept would be reused without showing
     peak, before = Peak(), psutil.Process().memory_info().rss
-    with _high_water_mark(peak) if _reset_high_water_mark() else _sampled(peak):
+    if _reset_high_water_mark():
         yield peak
+        peak.bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    else:
+        yield from _sampled(peak)
     peak.bytes = max(0, peak.bytes - before)
 
 
@@ -48,14 +51,7 @@ def _reset_high_water_mark() -> bool:
     return "VmHWM" in Path("/proc/self/status").read_text()
 
 
-@contextlib.contextmanager
-def _high_water_mark(peak: Peak) -> Iterator[None]:
-    yield
-    peak.bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-@contextlib.contextmanager
-def _sampled(peak: Peak) -> Iterator[None]:
+def _sampled(peak: Peak) -> Iterator[Peak]:
     """Where the system keeps no mark that can be reset. It can miss a peak of a few milliseconds."""
     done, process = threading.Event(), psutil.Process()
 
@@ -66,7 +62,7 @@ def _sampled(peak: Peak) -> Iterator[None]:
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        yield
+        yield peak
     finally:
         done.set()
         watcher.join()

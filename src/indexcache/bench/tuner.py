@@ -1,11 +1,10 @@
 """Timing the candidate tiles on a device, and choosing the fastest that keep the contract there."""
 
-import contextlib
 import math
 import statistics
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 from indexcache.backends import triton
 from indexcache.backends.interface import BuildError
@@ -35,33 +34,38 @@ _TIMED = {
 }
 
 
-class Trial(NamedTuple):
+@dataclass
+class Trial:
     tile: Tile
     seconds: float | None  # the geometric mean over the calls timed
     failure: str | None = None
+    chosen: bool = False
 
 
-class Choice(NamedTuple):
-    default: Tile
-    chosen: Tile
-    trials: list[Trial]  # the default's is first
-
-
-def tune(setting: Setting, kinds: list[str]) -> dict[str, Choice]:
-    """Chooses each kind of tile in turn, with the earlier choices in place."""
-    architecture, choices = triton.architecture(setting.device), {}
+def tune(setting: Setting, kinds: list[str]) -> dict[str, list[Trial]]:
+    """Chooses each kind of tile in turn, with the earlier choices in place. The default's trial is first."""
+    architecture, found = triton.architecture(setting.device), {}
     best = tile_sizes.tiles_for(architecture)
+
+    def with_tile(kind: str, tile: Any) -> dict[str, tile_sizes.Tiles]:
+        return {architecture: best._replace(**{kind: tile})}
+
     for kind in kinds:
         default = getattr(tile_sizes.default_tiles(architecture), kind)
-        using = partial(_using, architecture, best, kind)
         cases, trials = [device_check.cases(setting)[name]() for name in _TIMED[kind]], []
         for tile in bar(dict.fromkeys([default, *CANDIDATES[kind]]), f"Timing {kind}", "tile"):
-            with using(tile):
+            with mock.patch.dict(tile_sizes.IN_USE, with_tile(kind, tile)):
                 trials.append(_time(setting, tile, cases))
-        choices[kind] = _choose(trials, partial(_breach, setting, kind, using))
-        changed: dict[str, Any] = {kind: choices[kind].chosen}
-        best = best._replace(**changed)
-    return choices
+        chosen = trials[0]
+        for trial in _faster_than_default(trials):
+            with mock.patch.dict(tile_sizes.IN_USE, with_tile(kind, trial.tile)):
+                trial.failure = _breach(setting, kind)
+            if trial.failure is None:
+                chosen = trial
+                break
+        chosen.chosen, found[kind] = True, trials
+        best = with_tile(kind, chosen.tile)[architecture]
+    return found
 
 
 def _time(setting: Setting, tile: Tile, cases: list[Case]) -> Trial:
@@ -72,37 +76,19 @@ def _time(setting: Setting, tile: Tile, cases: list[Case]) -> Trial:
     return Trial(tile, statistics.geometric_mean(seconds))
 
 
-def _choose(trials: list[Trial], breach: Callable[[Tile], str | None]) -> Choice:
-    default = trials[0]
-    limit = math.inf if default.seconds is None else _WORTHWHILE * default.seconds
-    faster = [(x.seconds, number) for number, x in enumerate(trials) if x.seconds is not None and x.seconds < limit]
-    for _, number in sorted(faster):
-        trials[number] = trials[number]._replace(failure=breach(trials[number].tile))
-        if trials[number].failure is None:
-            return Choice(default.tile, trials[number].tile, trials)
-    return Choice(default.tile, default.tile, trials)
+def _faster_than_default(trials: list[Trial]) -> list[Trial]:
+    """The fastest first."""
+    ranked = [(trial.seconds or math.inf, trial) for trial in trials]
+    limit = _WORTHWHILE * ranked[0][0]
+    return [trial for seconds, trial in sorted(ranked, key=lambda pair: pair[0]) if seconds < limit]
 
 
-def _breach(
-    setting: Setting, kind: str, using: Callable[[Tile], contextlib.AbstractContextManager[None]], tile: Tile
-) -> str | None:
-    """How the tile breaks the contract on this device, if it does."""
+def _breach(setting: Setting, kind: str) -> str | None:
+    """How the tiles in use break the contract on this device, if they do."""
     target = Target("triton", setting.device, emulated=triton.is_interpreting(setting.device), brief=True)
-    with using(tile):
-        for name in CHECKS[kind]:
-            try:
-                CASES[name](target)
-            except (AssertionError, BuildError) as error:
-                return f"{name}: {error}"
+    for name in CHECKS[kind]:
+        try:
+            CASES[name](target)
+        except (AssertionError, BuildError) as error:
+            return f"{name}: {error}"
     return None
-
-
-@contextlib.contextmanager
-def _using(architecture: str, others: tile_sizes.Tiles, kind: str, tile: Tile) -> Iterator[None]:
-    before = tile_sizes.tiles_for(architecture)
-    changed: dict[str, Any] = {kind: tile}
-    tile_sizes.IN_USE[architecture] = others._replace(**changed)
-    try:
-        yield
-    finally:
-        tile_sizes.IN_USE[architecture] = before

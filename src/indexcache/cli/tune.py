@@ -33,20 +33,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     architecture = triton.architecture(device)
     kinds = [kind for kind in _KINDS if kind in (arguments.only or _KINDS)]
-    choices = tuner.tune(Setting(device, torch.bfloat16, arguments.quick, backend="triton"), kinds)
+    trials = tuner.tune(Setting(device, torch.bfloat16, arguments.quick, backend="triton"), kinds)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else architecture
     if not arguments.quick:
-        kept = {kind: tile for kind, tile in tuning.stored_tiles(architecture).items() if kind not in choices}
-        changed = {kind: choice.chosen for kind, choice in choices.items() if choice.chosen != choice.default}
+        kept = {kind: tile for kind, tile in tuning.stored_tiles(architecture).items() if kind not in trials}
+        changed = {kind: x.tile for kind, (_default, *others) in trials.items() for x in others if x.chosen}
         tuning.store(architecture, tuning.Tuning(name, tuning.triton_release(), kept | changed))
     return {
         "device": name,
         "architecture": architecture,
         "file": None if arguments.quick else str(tuning.path()),
-        "trials": {
-            kind: [{**x._asdict(), "tile": x.tile._asdict(), "chosen": x.tile == choice.chosen} for x in choice.trials]
-            for kind, choice in choices.items()
-        },
+        "trials": {kind: [{**vars(x), "tile": x.tile._asdict()} for x in trials[kind]] for kind in trials},
     }
 
 

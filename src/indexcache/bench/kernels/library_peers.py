@@ -12,6 +12,11 @@ from indexcache import ops
 from indexcache.bench.harness import Contenders, Setting
 from indexcache.bench.random_inputs import PAGE, OpInputs
 
+_MODULES = {
+    "cpu": {"vLLM": "vllm"},
+    "cuda": {"DeepGEMM": "deep_gemm", "FlashMLA": "flash_mla", "FlashInfer": "flashinfer"},
+}
+
 
 def score_peers(setting: Setting) -> Contenders:
     """Each scores in FP8. For one query, DeepGEMM runs its decode kernel."""
@@ -23,7 +28,7 @@ def score_peers(setting: Setting) -> Contenders:
         return score(x.q_e4m3, x.fp8.pages.flatten(1), x.weights, lengths, table, PAGE, keys)
 
     def deep_gemm(x: OpInputs) -> Tensor:
-        library, (rows, keys) = importlib.import_module("deep_gemm"), (len(x.q), len(x.k))
+        library, rows, keys = importlib.import_module("deep_gemm"), len(x.q), len(x.k)
         if rows > 1:
             starts, ends = (_filled(rows, value, setting.device) for value in (0, keys))
             return library.fp8_mqa_logits(x.q_e4m3, x.k_e4m3, x.weights, starts, ends, clean_logits=False)
@@ -59,10 +64,8 @@ def topk_peers(setting: Setting, top_k: int) -> Contenders:
         _vllm_ops().topk_transform_512_cpu(x, lengths, one_page, out, keys, None)
         return out
 
-    def flashinfer(x: Tensor) -> Tensor:
-        return importlib.import_module("flashinfer").top_k(x, top_k)[1]
-
-    return _installed(setting, {"FlashInfer": flashinfer, **({"vLLM": vllm} if top_k == 512 else {})})
+    peers: Contenders = {"FlashInfer": lambda x: importlib.import_module("flashinfer").top_k(x, top_k)[1]}
+    return _installed(setting, peers | ({"vLLM": vllm} if top_k == 512 else {}))
 
 
 def attention_peers(setting: Setting, size: int, scale: float) -> Contenders:
@@ -90,20 +93,9 @@ def attention_peers(setting: Setting, size: int, scale: float) -> Contenders:
     return _installed(setting, {"FlashMLA": flash_mla, **({"vLLM": vllm} if size == 512 else {})})
 
 
-_HOMES = {
-    "vLLM": ("cpu", "vllm"),
-    "DeepGEMM": ("cuda", "deep_gemm"),
-    "FlashMLA": ("cuda", "flash_mla"),
-    "FlashInfer": ("cuda", "flashinfer"),
-}
-
-
 def _installed(setting: Setting, peers: Contenders) -> Contenders:
-    return {
-        name: run
-        for name, run in peers.items()
-        if _HOMES[name][0] == setting.device.type and importlib.util.find_spec(_HOMES[name][1])
-    }
+    modules = _MODULES.get(setting.device.type, {})
+    return {name: run for name, run in peers.items() if name in modules and importlib.util.find_spec(modules[name])}
 
 
 @functools.cache

@@ -135,6 +135,8 @@ def _generate(prompts: list[list[int]], new_tokens: int) -> list[_EngineTime]:
     """The time until every request has a token, and then until each later step that gives all of them one."""
     import vllm
 
+    call, in_kernels, steps = native.call, 0.0, []
+
     def timed_call(name: str, packed: bytes) -> None:
         nonlocal in_kernels
         called = time.perf_counter()
@@ -144,9 +146,8 @@ def _generate(prompts: list[list[int]], new_tokens: int) -> list[_EngineTime]:
     sampling = vllm.SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
     for prompt in prompts:
         _engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
-    call, steps = native.call, []
     with mock.patch.object(native, "call", timed_call):
-        started, in_kernels = time.perf_counter(), 0.0
+        started = time.perf_counter()
         while _engine.has_unfinished_requests():
             if len(_engine.step()) == len(prompts):
                 steps.append(_EngineTime(time.perf_counter() - started, in_kernels))

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.masking_utils import create_compression_mask
-from transformers.models.qwen4_moe import modeling_qwen4_moe
 
 from indexcache.bench.harness import Setting
 
@@ -47,14 +45,16 @@ class FlashNextAttention(nn.Module):
     """Qwen3.8-Flash-Next's attention module on its own, with the masks and angles that its decoder would make."""
 
     def __init__(self, setting: Setting) -> None:
+        from transformers.models.qwen4_moe import modeling_qwen4_moe
+
         super().__init__()
         # The model's width is not published, so it is transformers' default for the family.
         real = {"num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256}
         toy = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 128, "indexer_budget": 16}
         keys: dict[str, Any] = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "indexer_head_dim": 128}
         keys["rope_parameters"] = {"rope_theta": 1e7, "partial_rotary_factor": 0.25}
-        keys |= toy if setting.quick else real
-        self.config = transformers.Qwen4MoeTextConfig(attn_implementation="sdpa", **keys)
+        keys |= {"attn_implementation": "sdpa", **(toy if setting.quick else real)}
+        self.config = transformers.Qwen4MoeTextConfig(**keys)
         self.rotary = modeling_qwen4_moe.Qwen4MoeTextRotaryEmbedding(self.config).to(setting.device)
         self.attention = modeling_qwen4_moe.Qwen4MoeTextAttention(self.config, 0).to(setting.device, setting.dtype)
         self.eval()
@@ -62,7 +62,7 @@ class FlashNextAttention(nn.Module):
     def forward(self, inputs_embeds: Tensor, cache: Any, use_cache: bool) -> SimpleNamespace:
         cache = transformers.DynamicCache(config=self.config) if cache is None else cache
         positions = torch.arange(inputs_embeds.shape[1], device=inputs_embeds.device) + cache.get_seq_length()
-        mask = create_compression_mask(self.config, inputs_embeds, None, cache)
+        mask = transformers.masking_utils.create_compression_mask(self.config, inputs_embeds, None, cache)
         output, _ = self.attention(inputs_embeds, self.rotary(inputs_embeds, positions.expand(3, 1, -1)), mask, cache)
         return SimpleNamespace(last_hidden_state=output, cache=cache)
 

@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ def _evaluate(setting: Setting, folder: Path) -> Iterator[Result]:
     limit = 0 if setting.quick else _MAX_MEMORY
     model = CalibrationModel(load(folder, dtype=setting.dtype, device=setting.device, max_memory=limit))
     store = next(iter(stored_modules(model.model).values())).store
-    read_rate = _read_rate(folder, store.reader)
+    read_rate = _read_rate(setting, folder, store.reader)
     product, product_flops = setting.matmul()
     for length in (48, 96) if setting.quick else (256, setting.tokens or 8192):
         tokens = torch.randint(model.config.vocab_size, (1, length))
@@ -115,12 +114,12 @@ def _flops(config: Any, length: int) -> float:
     return 2.0 * _LAYERS * (length * weights + attended * heads * (row + latent) + scored * index_width)
 
 
-def _read_rate(folder: Path, reader: BulkReader) -> float:
+def _read_rate(setting: Setting, folder: Path, reader: BulkReader) -> float:
     """Bytes a second from the disk, with the tensors read in turn as the model reads them, and nothing else to do."""
     entries = read_entries(folder).values()
     _evict(folder)
-    started = time.perf_counter()
-    return sum(reader.read(entry, recycle=True).nbytes for entry in entries) / (time.perf_counter() - started)
+    started = setting.clock()
+    return sum(reader.read(entry, recycle=True).nbytes for entry in entries) / (setting.clock() - started)
 
 
 def _evict(folder: Path) -> None:
