@@ -16,7 +16,7 @@ SLIDING = {"layer_types": ["full_attention", "sliding_attention"] * 2, "sliding_
 REFUSED = {
     "needs index_topk": {"hf_overrides": {"index_topk_pattern": "FFSF"}},
     "position 2 is missing": {"hf_overrides": SELECTING | {"index_topk_pattern": "FS"}},
-    "index_topk must be above": {"hf_overrides": SELECTING | {"index_num_local_tokens": 14}},
+    "top_k must be above": {"hf_overrides": SELECTING | {"index_num_local_tokens": 14}},
     "sliding window": {"hf_overrides": SELECTING | SLIDING},
     "--kv-cache-dtype auto": {"hf_overrides": SELECTING, "kv_cache_dtype": "fp8"},
     "not MistralForCausalLM": {"hf_overrides": SELECTING | {"architectures": ["MistralForCausalLM"]}},
@@ -46,7 +46,7 @@ def test_llama_follows_the_patched_model_through_chunks_and_cached_prefixes(ran)
     result = ran.results["llama"]
     assert_follows(result, served.patched(ran.llama), unlike=served.stock(ran.llama))
     assert result["cached"] == [64, 32, 16]
-    assert 4 * result["calls"]["select"] == 3 * result["calls"]["sparse_attention"] > 0
+    assert 4 * result["calls"]["pooled_scores"] == 3 * result["calls"]["sparse_attention"] > 0
 
 
 def test_qwen3_keeps_the_tokens_that_its_config_names(ran):

@@ -65,4 +65,4 @@ def test_fp8_caches_through_our_triton_kernels(ran):
     sparse, dense = (jobs.errors(result, served.sharing(folder, "FSSS", index_topk=k)) for k in (tiny.TOP_K, 99))
     assert sparse.mean() < 0.4 * dense.mean()
     assert result["calls"]["triton"] > 0
-    assert not {"select", "sparse_attention", "write_cache"} & set(result["calls"])
+    assert not {"select", "pooled_scores", "sparse_attention", "write_cache"} & set(result["calls"])

@@ -8,7 +8,7 @@ import transformers
 import tiny
 from indexcache import Pattern, patch
 from indexcache.bench.memory import peak_memory
-from indexcache.hf.compat import SUPPORTED
+from indexcache.hf.compat import OLDEST
 
 FSSF = {"indexer_types": ["full", "shared", "shared", "full"]}
 
@@ -177,14 +177,14 @@ def test_other_models_are_refused_by_name(family):
         patch(model)
 
 
-def test_other_releases_are_refused(monkeypatch):
+def test_older_releases_are_refused(monkeypatch):
     model = tiny.make_model("glm_moe_dsa")
     monkeypatch.setattr("transformers.__version__", "5.19.0")
     with pytest.raises(RuntimeError, match=r"transformers 5\.19\.0 is not supported"):
         patch(model)
     assert not is_patched(model)
     declared = next(line for line in importlib.metadata.requires("indexcache") if line.startswith("transformers"))
-    assert all(bound in declared for bound in SUPPORTED.split(","))
+    assert declared.startswith(f"transformers>={OLDEST};")
 
 
 def test_what_sparse_attention_lacks_is_refused():

@@ -64,7 +64,7 @@ def allocate_receive_buffers() -> None:
 
 def _configure(config: Any) -> None:
     if not _is_ours(config):
-        if config.model_config is not None and settings.is_dense_and_asked(config):
+        if config.model_config is not None and settings.is_asked_in_vain(config):
             logger.warning("index_topk is ignored: of dense models, only %s select.", " and ".join(DENSE_MODELS))
         return
     from vllm.config import CompilationMode, CUDAGraphMode
@@ -128,6 +128,6 @@ def _as_class(build: Callable[..., Any]) -> type:
 
 
 def _is_ours(config: Any) -> bool:
-    if config.model_config is None:
+    if config.model_config is None or settings.is_asked_in_vain(config):
         return False
-    return settings.is_dsa(config) or (settings.is_servable_dense(config) and settings.is_dense_and_asked(config))
+    return settings.is_dsa(config) or settings.is_dense_and_asked(config)

@@ -31,8 +31,11 @@ def is_dense_and_asked(config: Any) -> bool:
     return is_asked and families.by_config(read_config(model)).is_dense
 
 
-def is_servable_dense(config: Any) -> bool:
-    return config.model_config.architecture in (*DENSE_MODELS, *DENSE_MODELS.values())
+def is_asked_in_vain(config: Any) -> bool:
+    """Whether it is also of a type that does not select in vLLM."""
+    return (
+        is_dense_and_asked(config) and not families.by_config(read_config(config.model_config.hf_config)).engines_share
+    )
 
 
 def check(config: Any) -> None:
@@ -66,7 +69,9 @@ def _check_dsa(config: Any) -> None:
 
 
 def _check_dense(config: Any) -> None:
-    model = config.model_config.hf_config
+    model, architecture = config.model_config.hf_config, config.model_config.architecture
+    if architecture not in (*DENSE_MODELS, *DENSE_MODELS.values()):
+        raise ValueError(f"of dense models, only {' and '.join(DENSE_MODELS)} select in vLLM, not {architecture}")
     dense_options(model)
     if len(Layers.of(read_config(model)).indexed) < model.num_hidden_layers or config.model_config.get_sliding_window():
         raise ValueError("a dense model with a sliding window cannot select in vLLM; remove index_topk")
