@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def test_imports_point_one_way():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "3 kept" in result.stdout
+
+
+def test_no_two_modules_or_classes_share_a_name():
+    paths = list((ROOT / "src").rglob("*.py"))
+    names = [path.name for path in paths if path.name != "__init__.py"]
+    names += [x.name for path in paths for x in ast.parse(path.read_text()).body if isinstance(x, ast.ClassDef)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def _is_private(name):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 import tiny
-from indexcache import patch, record
+from indexcache import patch
 from indexcache.bench.models.long_cache import attention_ops
 from indexcache.ops import linear
 
@@ -46,7 +46,7 @@ def test_a_dense_layer_decodes_without_calling_its_modules(family, monkeypatch):
 def test_it_has_the_bits_of_the_same_kernels_called_one_at_a_time(monkeypatch):
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
     model = dense("qwen3", dtype=torch.bfloat16)
-    with record(model):  # a hook, which the prepared step leaves to the modules
+    with register_module_forward_hook(lambda *arguments: None):  # which the prepared step leaves to the modules
         expected = decode(model)
     assert torch.equal(decode(model), expected)
 

@@ -12,8 +12,9 @@ import tiny
 from indexcache import patch
 from indexcache.ops import linear
 
-FAMILIES = tiny.FAMILIES
-OPTIONS = {}  # for `patch`, by family, where it needs some to give stock's results
+DENSE = ["llama", "granitemoehybrid"]
+FAMILIES = [*tiny.FAMILIES, *DENSE]
+OPTIONS = {family: {"pattern": "FSFS", "top_k": 64} for family in DENSE}  # with which they give stock's results
 LATENT = ["glm_moe_dsa", "deepseek_v32", "hy_v4", "axk2", "mistral_large4", "glm5_next", "dots3_note"]
 IDS = tiny.make_tokens(length=36)
 
@@ -66,7 +67,7 @@ def assert_as_stock_after(family, change):
 # The cache
 
 
-@every_family
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("lengths", [(32, 24, 16, 8, 4, 2), (2, 4, 8, 16, 24, 32)])
 def test_layers_cut_to_different_lengths_are_refused(family, lengths):
     model = stock_and_patched(family)[1]
@@ -142,7 +143,7 @@ KINDS = {
     "linear layers": lambda module: type(module) is nn.Linear,
     "experts": lambda module: "gate_up_proj" in module._parameters,
 }
-WITH_EXPERTS = [family for family in FAMILIES if family not in ("glm5_next", "dots3_note", "minimax_m3_vl")]
+WITH_EXPERTS = [family for family in tiny.FAMILIES if family not in ("glm5_next", "dots3_note", "minimax_m3_vl")]
 every_kind = pytest.mark.parametrize(
     ("family", "kind"),
     [(family, kind) for family in FAMILIES for kind in KINDS if kind != "experts" or family in WITH_EXPERTS],
@@ -251,11 +252,11 @@ def test_a_model_is_stock_after_removal_though_another_tool_wraps_our_forwards(f
     assert not native_calls
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
 def test_a_compressed_tensors_model_is_patched_before_its_first_pass(family, tmp_path):
     from compressed_tensors import compressors, quantization
 
-    source = tiny.make_model(family, mlp_layer_types=["dense"] * 4)
+    source = tiny.make_model(family, **({} if family in DENSE else {"mlp_layer_types": ["dense"] * 4}))
     weights = {"num_bits": 8, "strategy": "channel"}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*weights_proj"])

@@ -20,7 +20,7 @@ _ATTENTION_CASES = ("attention.production_and_odd_shapes", "schedules.prefill_an
 # The contract's cases that reach each kind of tile.
 CHECKS = {
     "scores": ("schedules.prefill_and_decode_scores_agree", "scores.odd_shapes"),
-    "grouped_scores": ("grouped.a_row_keeps_its_bits",),
+    "grouped_scores": ("grouped.a_row_keeps_its_bits", "pooled.a_row_keeps_its_bits"),
     "logits": _ATTENTION_CASES,
     "values": _ATTENTION_CASES,
 }

@@ -11,7 +11,7 @@ from packaging.version import Version
 from indexcache.protocols import Config
 
 OLDEST = "5.26"  # keep equal to the extra in pyproject.toml
-TESTED = ((5, 26), (5, 27))
+TESTED = ("5.26", "5.27")
 ROUTED = "indexcache|"  # before the name of a dense model's own attention implementation
 
 

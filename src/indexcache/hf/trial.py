@@ -43,7 +43,7 @@ class DiffersError(Exception):
 
 def is_tested_release() -> bool:
     version = require_transformers()
-    return version.release[:2] in TESTED and not version.is_prerelease
+    return f"{version.major}.{version.minor}" in TESTED and not version.is_prerelease
 
 
 def require_as_stock(layout: ModelLayout) -> None:
