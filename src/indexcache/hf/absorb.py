@@ -195,8 +195,8 @@ def _if_hooks_only_observe(module: nn.Module, sample: Tensor, outputs: Tensor) -
 def _without_hooks(module: nn.Module) -> nn.Module:
     """A copy that shares the module's tensors. The module itself stays as it is, for other threads."""
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    twin._modules = {name: None if part is None else _without_hooks(part) for name, part in module._modules.items()}
+    parts = {name: None if x is None else _without_hooks(x) for name, x in vars(module)["_modules"].items()}
+    vars(twin).update(vars(module), _modules=parts)
     vars(twin)["_compiled_call_impl"] = twin.forward  # a call goes straight to this, past the global hooks too
     return twin
 

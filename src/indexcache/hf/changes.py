@@ -44,7 +44,7 @@ def has_hooks(module: nn.Module) -> bool:
     """On the module, on one of its parts, or on all modules."""
     if module._forward_hooks or module._forward_pre_hooks or any(_global_hooks()):
         return True
-    return any(has_hooks(part) for part in module._modules.values() if part is not None)
+    return any(has_hooks(part) for part in vars(module)["_modules"].values() if part is not None)
 
 
 def has_stock_forward(module: nn.Module) -> bool:

@@ -43,7 +43,8 @@ def append_latent(
     """`cache.update` for the two parts [B,1,T,*] of the new tokens' rows, and then the `joined_rows`, if any."""
     stored, added = growable_layer(cache, layer), latent.shape[2]
     if not holds_rows(stored) or not _continues(stored.keys, latent) or not _continues(stored.values, rope):
-        return *cache.update(latent, rope, layer, kwargs=kwargs), None
+        latent, rope = cache.update(latent, rope, layer, kwargs=kwargs)
+        return latent, rope, None
     rows = lengthen_latent(stored, added)
     stored.keys[:, :, -added:] = latent
     stored.values[:, :, -added:] = rope

@@ -94,7 +94,9 @@ class IndexedGroupedAdapter(GroupedAdapter):
     def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
         if attention.indexer is None:
             return []
-        return [(attention, self.attend), (attention.indexer, self.index)]
+        attend: Forward = self.attend
+        index: Forward = self.index
+        return [(attention, attend), (attention.indexer, index)]
 
     def attend(
         self,

@@ -93,7 +93,7 @@ class LatentAdapter(Adapter):
             latent = sharded.with_summed_gradient(latent, head_group)
 
         if joined is not None and latent is cached:
-            indices, rows = slots, joined[:, 0]
+            indices, rows = slots, joined.squeeze(1)
         else:
             indices, *parts = only_selected(slots, latent[:, 0], rope[:, 0])
             rows = torch.cat(parts, -1)
