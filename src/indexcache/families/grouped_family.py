@@ -22,24 +22,12 @@ class GroupedFamily(Family):
     def uses_indexer(self, attention: AttentionModule) -> bool:
         return attention.config.layer_types[attention.layer_idx] == "indexed_attention"
 
-    def uses_rope(self, attention: GroupedModule) -> bool:
-        return vars(attention).get("use_rope", True)
-
     def query(self, attention: GroupedModule, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         """The query [B,T,H,D] before RoPE, and a gate by which the heads' output is multiplied."""
-        return _normed(attention, "q_norm", split_heads(attention, attention.q_proj(hidden))), None
-
-    def key(self, attention: GroupedModule, hidden: Tensor) -> Tensor:
-        """[B,T,G,D], before RoPE."""
-        return _normed(attention, "k_norm", split_heads(attention, attention.k_proj(hidden)))
+        return attention.q_norm(split_heads(attention, attention.q_proj(hidden))), None
 
 
 def split_heads(attention: GroupedModule, projected: Tensor) -> Tensor:
     """[B,T,heads,D]."""
     batch, length, _ = projected.shape
     return projected.view(batch, length, -1, attention.head_dim)
-
-
-def _normed(attention: GroupedModule, name: str, heads: Tensor) -> Tensor:
-    norm = vars(attention)["_modules"].get(name)  # getattr raises and catches for a missing one, at every token
-    return heads if norm is None else norm(heads)

@@ -8,7 +8,7 @@ from indexcache.families.base_family import ConfigKeys
 from indexcache.families.grouped_family import GroupedFamily
 
 if TYPE_CHECKING:
-    from indexcache.protocols import Config, GroupedModule, IndexerModule
+    from indexcache.protocols import Config, IndexerModule
 
 
 class Kolibri11(GroupedFamily):
@@ -37,6 +37,3 @@ class Kolibri11(GroupedFamily):
 
     def kv_source(self, config: Config, layer: int) -> int:
         return config.kv_source_layers[layer]
-
-    def uses_rope(self, attention: GroupedModule) -> bool:
-        return attention.is_sliding

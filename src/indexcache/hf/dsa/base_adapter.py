@@ -25,8 +25,8 @@ class Adapter(abc.ABC):
         self.family = family
 
     @abc.abstractmethod
-    def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
-        """The modules of a layer to patch, with the forward that each gets."""
+    def forwards(self, attention: AttentionModule) -> dict[object, Forward]:
+        """The modules of a layer to patch, with the forward that each gets. One that the layer lacks is None."""
 
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
         """The decoder's `attention_mask` for running `layers`, whose caches give the past length."""

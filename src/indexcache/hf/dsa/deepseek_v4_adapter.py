@@ -17,26 +17,15 @@ from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import Rope, rotate_last_pairs
 from indexcache.attention.sharing import PASS
 from indexcache.hf import index_cache
-from indexcache.hf.dsa.base_adapter import (
-    Adapter,
-    Forward,
-    current_pass,
-    layer_indices,
-    start_attention,
-    stock_code,
-)
+from indexcache.hf.dsa.base_adapter import Adapter, Forward, current_pass, layer_indices, start_attention, stock_code
 from indexcache.hf.masks import MaskInputs, window_slots
 from indexcache.protocols import AttentionModule, Cache, IndexerModule
 
 
 class DeepseekV4Adapter(Adapter):
-    def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
-        forwards: list[tuple[object, Forward]] = [
-            (attention, self.attend),
-            (attention.compressor, self.compress),
-            (self.family.indexer(attention), self.index),
-        ]
-        return [(module, forward) for module, forward in forwards if module is not None]
+    def forwards(self, attention: AttentionModule) -> dict[object, Forward]:
+        indexer = self.family.indexer(attention)
+        return {attention: self.attend, attention.compressor: self.compress, indexer: self.index}
 
     def masks(self, inputs: MaskInputs, layers: range) -> Any:
         inputs.check_cache(layers)

@@ -22,8 +22,9 @@ class DsaDecoder:
 
     def install(self, model: nn.Module, plans: dict[AttentionModule, LayerPlan], overrides: Overrides) -> None:
         for attention, plan in plans.items():
-            for module, forward in self._adapter.forwards(attention):
-                overrides.forward(module, forward, plan)
+            for module, forward in self._adapter.forwards(attention).items():
+                if module is not None:
+                    overrides.forward(module, forward, plan)
         for module in self._layout.holders(model):
             if hasattr(type(module), "prepare_inputs_for_generation"):
                 # With a static cache, generate makes the masks itself, and a sliding one would be dense.

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from indexcache import ops
-from indexcache.attention.chunks import by_chunks, only_selected
+from indexcache.attention.call import KeyValues
+from indexcache.attention.chunks import Tokens, by_chunks, only_selected
 from indexcache.attention.indexing import IndexerQuery, consecutive
 from indexcache.attention.own_keys import OwnKeysIndexing
 from indexcache.attention.plan import LayerPlan
@@ -26,10 +27,8 @@ _TEMPORARIES = 8  # that rounding to NVFP4 makes
 
 
 class KolibriAdapter(GroupedAdapter):
-    def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
-        if attention.indexer is None:
-            return [(attention, self.attend)]
-        return [(attention, self.attend), (attention.indexer, self.index)]
+    def forwards(self, attention: AttentionModule) -> dict[object, Forward]:
+        return {attention: self.attend, attention.indexer: self.index}
 
     def attend(
         self,
@@ -45,11 +44,14 @@ class KolibriAdapter(GroupedAdapter):
         **kwargs: Any,
     ) -> tuple[Tensor, None, Tensor | None]:
         current = start_attention(attention, kwargs)
-        tokens = self.with_queries(attention, self.tokens(attention, current, hidden_states, position_embeddings))
+        tokens = Tokens(hidden_states, current.halves_rope(*position_embeddings) if attention.is_sliding else None)
+        # All the queries are made ahead of attention, since the layer also selects with them.
+        width = hidden_states.shape[-1]
+        tokens.query = by_chunks(hidden_states, width, lambda span: self.query(attention, tokens[span]).heads)
         if attention.is_kv_shared_layer:
             keys, values = (x.to(hidden_states.device) for x in shared_kv_states[str(attention.kv_source_layer)])
         else:
-            keys, values = self.all_keys_and_values(attention, tokens, self.new_keys(attention, tokens), cache, kwargs)
+            keys, values = self.all_keys_and_values(attention, tokens, cache, kwargs)
         if attention.store_full_length_kv:
             shared_kv_states[str(attention.layer_idx)] = keys, values
 
@@ -67,8 +69,8 @@ class KolibriAdapter(GroupedAdapter):
             slots = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
             indices, *rows = only_selected(slots, *rows)
             rows = [_rounded_straight_through(x, stock_code(attention).nvfp4_fake_quantize) for x in rows]
-        output = self.output(attention, plan, current.hook, tokens, keys=rows[0], values=rows[1], indices=indices)
-        return output, None, index_pool
+        kv = KeyValues(rows[0], attention.scaling, values=rows[1])
+        return self.output(attention, plan, current.hook, tokens, kv, indices), None, index_pool
 
     @torch.no_grad()
     def index(

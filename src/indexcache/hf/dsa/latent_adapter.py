@@ -19,14 +19,7 @@ from indexcache.backends.row_steps import RowSteps
 from indexcache.families.latent_family import LatentFamily
 from indexcache.hf import index_cache, kv_cache, sharded
 from indexcache.hf.absorb import ProjectionMatrix
-from indexcache.hf.dsa.base_adapter import (
-    Adapter,
-    Forward,
-    current_pass,
-    layer_indices,
-    start_attention,
-    stock_code,
-)
+from indexcache.hf.dsa.base_adapter import Adapter, Forward, current_pass, layer_indices, start_attention, stock_code
 from indexcache.hf.fast_cpu.replacements import in_dtype_of, norm_steps
 from indexcache.hf.masks import window_slots
 from indexcache.ops import rows as rows_op
@@ -43,13 +36,11 @@ class _Rows(NamedTuple):
 class LatentAdapter(Adapter):
     family: LatentFamily
 
-    def forwards(self, attention: AttentionModule) -> list[tuple[object, Forward]]:
+    def forwards(self, attention: AttentionModule) -> dict[object, Forward]:
         if not self.family.uses_indexer(attention) and attention.sliding_window is None:
-            return []  # a dense layer
+            return {}  # a dense layer
         attend = functools.partial(self.attend, kv_b_matrix=ProjectionMatrix(attention.layer_idx))
-        if attention.indexer is None:
-            return [(attention, attend)]
-        return [(attention, attend), (attention.indexer, self.index)]
+        return {attention: attend, attention.indexer: self.index}
 
     def attend(
         self,

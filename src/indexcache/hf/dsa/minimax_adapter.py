@@ -11,11 +11,11 @@ from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import for_halves, rotate_first
 from indexcache.hf import index_cache
 from indexcache.hf.dsa.base_adapter import current_pass
-from indexcache.hf.dsa.grouped_adapter import IndexedGroupedAdapter
+from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
 from indexcache.protocols import Cache, IndexerModule
 
 
-class MiniMaxAdapter(IndexedGroupedAdapter):
+class MiniMaxAdapter(GroupedAdapter):
     def index(
         self,
         indexer: IndexerModule,

@@ -10,11 +10,11 @@ from indexcache.attention.plan import LayerPlan
 from indexcache.attention.rope import Rope, for_halves, rotate_first
 from indexcache.hf import index_cache
 from indexcache.hf.dsa.base_adapter import current_pass, stock_code
-from indexcache.hf.dsa.grouped_adapter import IndexedGroupedAdapter
+from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
 from indexcache.protocols import Cache, IndexerModule
 
 
-class Qwen4Adapter(IndexedGroupedAdapter):
+class Qwen4Adapter(GroupedAdapter):
     def index(
         self,
         indexer: IndexerModule,
