@@ -2,12 +2,10 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from indexcache.calibrate.corpus.records import Document
-
-if TYPE_CHECKING:
-    from indexcache.protocols import Tokenizer
+from indexcache.protocols import Tokenizer
 
 _CHARACTERS_PER_TOKEN = 16  # above any tokenizer's average
 _PIECE = 1 << 16  # characters tokenised at a time: a tokenizer works in some 200 bytes for each
@@ -15,11 +13,11 @@ _REACH = 1024  # characters, beyond which the text has no effect on a token
 _T = TypeVar("_T")
 
 
-def joined(documents: list[Document], tokenizer: "Tokenizer") -> str:
+def joined(documents: list[Document], tokenizer: Tokenizer) -> str:
     return (tokenizer.eos_token or "\n\n").join(_rendered(document, tokenizer) for document in documents)
 
 
-def tokenized(text: str, tokenizer: "Tokenizer") -> Sequence[int]:
+def tokenized(text: str, tokenizer: Tokenizer) -> Sequence[int]:
     """The ids of `tokenizer(text)`, found a piece at a time and held in four bytes each."""
     bare, marked = tokenizer("a", add_special_tokens=False).input_ids, tokenizer("a").input_ids
     start = next(i for i in range(len(marked) + 1) if marked[i : i + len(bare)] == bare)
@@ -30,7 +28,7 @@ def tokenized(text: str, tokenizer: "Tokenizer") -> Sequence[int]:
     return tokens
 
 
-def windows(text: str, tokenizer: "Tokenizer", length: int, count: int) -> list[list[int]]:
+def windows(text: str, tokenizer: Tokenizer, length: int, count: int) -> list[list[int]]:
     """Runs of `length` tokens, in order. From a long text, only about enough for `count` runs is tokenised."""
     size = length * _CHARACTERS_PER_TOKEN
     pieces = (
@@ -50,7 +48,7 @@ def spread(items: Sequence[_T], count: int) -> list[_T]:
     return [items[i * len(items) // count] for i in range(count)]
 
 
-def _token_pieces(text: str, tokenizer: "Tokenizer") -> Iterator[list[int]]:
+def _token_pieces(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """The text's tokens in order, without the special ones that a tokenizer adds."""
 
     def encode(start: int, stop: int) -> list[int]:
@@ -74,7 +72,7 @@ def _cut(encode: Callable[[int, int], list[int]], first: int) -> int:
     return first
 
 
-def _rendered(document: Document, tokenizer: "Tokenizer") -> str:
+def _rendered(document: Document, tokenizer: Tokenizer) -> str:
     if isinstance(document, str):
         return document
     if tokenizer.chat_template:

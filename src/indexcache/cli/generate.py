@@ -15,11 +15,10 @@ from indexcache.cli import model_options as models
 from indexcache.cli import options, text
 from indexcache.files import read_stream, read_text
 from indexcache.progress import bar
+from indexcache.protocols import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from indexcache.protocols import Tokenizer
 
 _PROMPT_CONTEXT = 8  # tokens that are decoded again with the new ones
 
@@ -98,7 +97,7 @@ def render(report: dict[str, Any]) -> str:
 class _Streamer:
     """What transformers calls with the prompt, then with each new token, and then at the end."""
 
-    def __init__(self, tokenizer: "Tokenizer", show: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Tokenizer, show: Callable[[str], None]) -> None:
         self._tokenizer, self._show = tokenizer, show
         self._tokens: list[int] = []
         self._prompt_characters: int | None = None
@@ -126,7 +125,7 @@ class _Streamer:
         return self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool) -> Any:
+def _encode(tokenizer: Tokenizer, prompt: str, chat: bool) -> Any:
     if not chat:
         return tokenizer(prompt, return_tensors="pt", verbose=False)
     if not tokenizer.chat_template:

@@ -4,28 +4,26 @@ import argparse
 import functools
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indexcache import families
 from indexcache.cli import options
 from indexcache.families.base_family import Family
 from indexcache.pattern.config import read_config
-
-if TYPE_CHECKING:
-    from indexcache.protocols import Config, Tokenizer
+from indexcache.protocols import Config, Tokenizer
 
 
 @dataclass(frozen=True)
 class Description:
     """What is known before the weights load."""
 
-    config: "Config"
+    config: Config
     source: str
     family: Family
     top_k: int
 
     @functools.cached_property
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         from indexcache.checkpoint.pretrained import load_tokenizer
 
         return load_tokenizer(self.source, self.config)

@@ -1,12 +1,9 @@
 """What the rest of the library may ask about a model family, with the answers that most families give."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from indexcache.protocols import AttentionModule, Config, IndexerModule
+from indexcache.protocols import AttentionModule, Config, IndexerModule
 
 ConfigKeys = Mapping[str, Any]  # the keys of a text model's config.json that are not null
 

@@ -1,13 +1,7 @@
 """DeepSeek-V4: only the layers that compress four tokens into a key have an indexer, and its k counts those keys."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import ConfigKeys, Family, layers_where
-
-if TYPE_CHECKING:
-    from indexcache.protocols import AttentionModule, Config, IndexerModule
+from indexcache.protocols import AttentionModule, Config, IndexerModule
 
 INDEXED = "compressed_sparse_attention"  # the name that transformers gives a ratio-4 layer
 

@@ -1,14 +1,8 @@
 """Kolibri 1.1: an indexer with no weights, sliding layers, and layers that read another's keys and values."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import ConfigKeys
 from indexcache.families.grouped_family import GroupedFamily
-
-if TYPE_CHECKING:
-    from indexcache.protocols import Config, IndexerModule
+from indexcache.protocols import Config, IndexerModule
 
 
 class Kolibri11(GroupedFamily):

@@ -1,14 +1,8 @@
 """MiniMax-M3: each group of heads selects whole blocks of tokens, by their best plain dot product."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import ConfigKeys
 from indexcache.families.grouped_family import GroupedFamily
-
-if TYPE_CHECKING:
-    from indexcache.protocols import Config, IndexerModule
+from indexcache.protocols import Config, IndexerModule
 
 
 class MiniMaxM3VL(GroupedFamily):
