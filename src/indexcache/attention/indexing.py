@@ -60,14 +60,19 @@ class Indexing:
 
     def select(self, span: slice) -> Tensor:
         """As `run`, for some of the tokens."""
+        return self.best(span, self.top_k, tokens_in(self.starts, span), tokens_in(self.ends, span))
+
+    def best(self, span: slice, count: int, starts: Tensor, ends: Tensor, candidates: Tensor | None = None) -> Tensor:
+        """The `count` keys within the bounds, and among any `candidates`, that score most."""
         query, options = self.untracked_queries(span), self.plan.options
         return ops.select(
             query.q,
             int8_keys.for_ops(self.keys),
             query.weights,
-            self.top_k,
-            starts=tokens_in(self.starts, span),
-            ends=tokens_in(self.ends, span),
+            count,
+            candidates=candidates,
+            starts=starts,
+            ends=ends,
             int8=options.int8,
             backend=options.backend,
         )

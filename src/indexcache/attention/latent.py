@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.attention.rope import Rope, rotate
+from indexcache.attention.rope import Rope, rotate_part
 from indexcache.ops.linear import per_head
 
 
@@ -36,6 +36,6 @@ class Absorbed(NamedTuple):
         return per_head(attended, self.to_values, backend=self.backend)
 
 
-def rotate_latent(x: Tensor, rope: Rope | None, backend: str | None = "reference") -> Tensor:
+def rotate_latent(x: Tensor, rope: Rope | None, backend: str | None) -> Tensor:
     """RoPE on the rotary part [B,T,H,rope] of queries or rows."""
-    return rotate(x, rope, interleaved=True, backend=backend).to(x.dtype)
+    return rotate_part(x, rope, x.shape[-1], interleaved=True, backend=backend).to(x.dtype)

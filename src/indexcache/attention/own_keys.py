@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache import ops
 from indexcache.attention.chunks import tokens_in
 from indexcache.attention.indexing import Indexing, consecutive
 
@@ -45,24 +44,13 @@ class OwnKeysIndexing(Indexing):
 
     def select(self, span: slice) -> Tensor:
         starts, ends = tokens_in(self.starts, span), tokens_in(self.ends, span)
-        key = "kept", self.sink_tokens, self.local_tokens, self.tokens_per_key
+        key = "kept", self.sink_tokens, self.local_tokens
         kept = self.positions.once(key, lambda: Kept.of(starts, ends, self.sink_tokens, self.local_tokens))
-        selected = torch.cat([kept.first, self._best(span, kept.scored_starts, kept.scored_ends), kept.latest], -1)
-        if self.candidates is None:
+        count = self.top_k - self.sink_tokens - self.local_tokens
+        candidates = None if self.candidates is None else self.candidates(span)
+        best = self.best(span, count, kept.scored_starts, kept.scored_ends, candidates)
+        selected = torch.cat([kept.first, best, kept.latest], -1)
+        if candidates is None:
             return selected
         # A query that sees few enough keys takes them all, candidates or not.
         return selected.where((ends - starts > self.top_k)[..., None], consecutive(starts, ends, self.top_k))
-
-    def _best(self, span: slice, starts: Tensor, ends: Tensor) -> Tensor:
-        query, options = self.untracked_queries(span), self.plan.options
-        return ops.select(
-            query.q,
-            self.keys,
-            query.weights,
-            self.top_k - self.sink_tokens - self.local_tokens,
-            candidates=None if self.candidates is None else self.candidates(span),
-            starts=starts,
-            ends=ends,
-            int8=options.int8,
-            backend=options.backend,
-        )

@@ -22,24 +22,14 @@ class Rope(NamedTuple):
         return Rope(self.cos, -self.sin)
 
 
-def rotate(x: Tensor, rope: Rope | None, *, interleaved: bool, backend: str | None = "reference") -> Tensor:
-    """Rotates all columns of `x` [B,T,H,D], whose pairs are neighbours if `interleaved`, or else half a row apart.
-
-    The result has its pairs half a row apart either way. Queries and keys are reordered alike, so that cancels.
-    """
-    return rotate_part(x, rope, x.shape[-1], interleaved=interleaved, backend=backend)
-
-
 def rotate_part(
-    x: Tensor,
-    rope: Rope | None,
-    width: int,
-    *,
-    interleaved: bool,
-    last: bool = False,
-    backend: str | None = "reference",
+    x: Tensor, rope: Rope | None, width: int, *, interleaved: bool, last: bool = False, backend: str | None
 ) -> Tensor:
-    """As `rotate`, for only the first or the `last` `width` columns."""
+    """Rotates the first or the `last` `width` columns of `x` [B,T,H,D].
+
+    Their pairs are neighbours if `interleaved`, or else half the width apart. The result has them half the width apart
+    either way. Queries and keys are reordered alike, so that cancels.
+    """
     if rope is None or not width:
         return x
     steps = with_rope(RowSteps(), rope, x.shape[-1] - width if last else 0, width, interleaved=interleaved)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from indexcache.attention.rope import Rope, rotate
+from indexcache.attention.rope import Rope, rotate_part
 from indexcache.protocols import AttentionModule
 
 # GLM-5 applies an RMSNorm to each latent. When one column in 16 holds LARGE, the root mean square is LARGE / 4
@@ -130,10 +130,8 @@ def attention_weights(attention: AttentionModule, sizes: LlamaSizes, inputs: Ten
 
 def _mean_logits(attention: AttentionModule, sizes: LlamaSizes, inputs: Tensor, rope: Rope) -> Tensor:
     """[T,heads]: the mean of each query's logits over the keys that it sees."""
-    q, k = (
-        rotate(projection(inputs).unflatten(-1, (-1, sizes.head_dim)), rope, interleaved=False)
-        for projection in (attention.q_proj, attention.k_proj)
-    )
+    projected = (x(inputs).unflatten(-1, (-1, sizes.head_dim)) for x in (attention.q_proj, attention.k_proj))
+    q, k = (rotate_part(x, rope, sizes.head_dim, interleaved=False, backend="reference") for x in projected)
     mean_key = k.cumsum(0) / torch.arange(1, len(k) + 1)[:, None, None]
     return (q * mean_key.repeat_interleave(sizes.heads // sizes.groups, 1)).sum(-1)
 
