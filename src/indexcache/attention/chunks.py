@@ -1,10 +1,11 @@
 """Working on a run of tokens at a time, which keeps a layer's temporaries small whatever the length."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from indexcache.attention.rope import Rope
 from indexcache.backends.tiles import spans
@@ -40,6 +41,13 @@ class Tokens:
             query_scale=part(self.query_scale),
             query=part(self.query),
         )
+
+
+pytree.register_pytree_node(
+    Tokens,
+    flatten_fn=lambda tokens: ([getattr(tokens, field.name) for field in fields(tokens)], None),
+    unflatten_fn=lambda values, context: Tokens(*values),
+)
 
 
 def tokens_in(x: Tensor, span: slice) -> Tensor:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from indexcache.attention.call import AttentionCall, KeyValues
 from indexcache.attention.chunks import Tokens, by_chunks
 from indexcache.attention.hooks import Hook
 from indexcache.attention.latent import Absorbed
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.recompute import recomputed
 
 # Each run makes a gradient of every weight, so training takes longer ones.
 _TRAINING_RUNS = 8
@@ -60,8 +61,17 @@ def attend(
     def attend_chunk(span: slice) -> Tensor:
         chunk = tokens[span]
         arguments = span, chunk, kv, indices(span), absorbed
-        return project(recomputed(attend_heads, *arguments) if recomputes else attend_heads(*arguments), chunk)
+        return project(_recomputed(attend_heads, *arguments) if recomputes else attend_heads(*arguments), chunk)
 
     # Reentrant checkpointing's first pass has no graph, yet needs the same runs, for dropout to draw the same masks.
     width = query_width // _TRAINING_RUNS if training or has_graph else query_width
     return by_chunks(tokens.hidden, width, attend_chunk)
+
+
+def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """`function(*arguments)`, which keeps only its arguments and runs again in the backward pass.
+
+    The tensors are handed to torch one by one, so that a checkpoint of the whole layer can discard those too.
+    """
+    leaves, outline = pytree.tree_flatten(arguments)
+    return checkpoint(lambda *given: function(*pytree.tree_unflatten(given, outline)), *leaves, use_reentrant=False)
