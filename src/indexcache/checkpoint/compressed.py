@@ -29,6 +29,7 @@ class CompressedTensors(Scheme):
     """Activations stay floating, whatever the scheme says of them, so its scales for them are not read."""
 
     name = "compressed-tensors"
+    exempt_key = "ignore"
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
         super().__init__(keys)
@@ -52,9 +53,6 @@ class CompressedTensors(Scheme):
             if codes is not None and (not codes.dtype.is_floating_point or codes.dtype.itemsize == 1):
                 yield f"{module}.weight", self._weight(module, parts)
 
-    def leaving_out(self, modules: list[str]) -> dict[str, Any]:
-        return self.keys | {"ignore": list(dict.fromkeys([*(self.keys.get("ignore") or ()), *modules]))}
-
     def _weight(self, module: str, entries: dict[str, Entry]) -> StoredWeight:
         group, codes = self._group_of(module), next(iter(entries.values()))
         rule = group.weights
@@ -68,7 +66,8 @@ class CompressedTensors(Scheme):
             rows, columns = entries["weight_shape"].read().tolist()
         number = _NUMBERS.get((rule.type, rule.num_bits, codes.dtype))
         if number is None or not rule.symmetric:
-            return StoredWeight(entries, (rows, columns), functools.partial(_packed, group))
+            unpack = functools.partial(_unpack, group)
+            return StoredWeight(entries, (rows, columns), lambda parts: PackedWeight(parts, unpack))
         blocks = {"tensor": (rows, columns), "channel": (1, columns), "block": tuple(rule.block_structure or ())}
         return scaled_weight(entries, (rows, columns), number, blocks.get(rule.strategy, (1, rule.group_size)))
 
@@ -94,10 +93,6 @@ def _refuse_unknown_parts(keys: Mapping[str, Any]) -> None:
             raise ValueError(f"the compressed-tensors format {name!r} is not supported")
     if keys.get("transform_config"):
         raise ValueError("compressed-tensors' transform_config, which rotates weights, is not supported")
-
-
-def _packed(group: Any, parts: Parts) -> PackedWeight:
-    return PackedWeight(parts, functools.partial(_unpack, group))
 
 
 def _unpack(group: Any, parts: Parts) -> Tensor:

@@ -46,7 +46,7 @@ def _with_merged_adapters(model: Any) -> Any:
     while name := next((name for name, module in merged.named_modules() if _is_adapter(module)), None):
         adapter = merged.get_submodule(name)
         if type(base := getattr(adapter, "base_layer", None)) is StoredLinear:
-            adapter.base_layer = _as_floats(base)
+            adapter.base_layer = base.as_plain()
         if hasattr(type(adapter), "unload_and_optionally_merge_module"):
             plain = adapter.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
@@ -55,13 +55,6 @@ def _with_merged_adapters(model: Any) -> Any:
         merged.set_submodule(name, plain)
     vars(merged).pop("_hf_peft_config_loaded", None)  # or it would save only adapters
     return merged
-
-
-def _as_floats(stored: StoredLinear) -> nn.Linear:
-    """Unlike `as_plain`, this leaves the stored weight to the model that still uses it."""
-    plain = nn.Linear(stored.in_features, stored.out_features, bias=False, device="meta")
-    plain.weight, plain.bias = nn.Parameter(stored.matrix().clone()), stored.bias
-    return plain
 
 
 def _is_adapter(module: nn.Module) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from indexcache.cache.weights import Number, QuantizedWeight
 from indexcache.checkpoint.shards import Entry
@@ -22,6 +21,7 @@ class Scheme:
 
     name = "unquantised"
     bits = 16.0  # for each weight of a linear layer, where there are no files to measure
+    exempt_key = "modules_to_not_convert"  # which lists the modules that are not quantised
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
         """`keys` is the config's `quantization_config`."""
@@ -44,7 +44,8 @@ class Scheme:
 
     def leaving_out(self, modules: list[str]) -> dict[str, Any]:
         """The `quantization_config` which says that these modules are not quantised."""
-        return self.keys
+        listed = self.keys.get(self.exempt_key) or ()
+        return self.keys | {self.exempt_key: list(dict.fromkeys([*listed, *modules]))}
 
 
 class BlockFp8(Scheme):
@@ -61,6 +62,8 @@ class BlockFp8(Scheme):
         if block is not None and not (is_pair and all(isinstance(size, int) and size > 0 for size in block)):
             raise ValueError(f"weight_block_size must be two sizes, not {block!r}")
         self._block = None if block is None else (block[0], block[1])
+        if "ignored_layers" in keys:
+            self.exempt_key = "ignored_layers"
 
     def quantized(self, entries: Mapping[str, Entry]) -> Iterable[tuple[str, StoredWeight]]:
         for name, codes in entries.items():
@@ -70,10 +73,6 @@ class BlockFp8(Scheme):
             names = f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight"
             if (scales := next((entries[x] for x in names if x in entries), None)) is not None:
                 yield name, self._weight(codes, scales)
-
-    def leaving_out(self, modules: list[str]) -> dict[str, Any]:
-        key = "ignored_layers" if "ignored_layers" in self.keys else "modules_to_not_convert"
-        return self.keys | {key: list(dict.fromkeys([*(self.keys.get(key) or ()), *modules]))}
 
     def _weight(self, codes: Entry, scales: Entry) -> StoredWeight:
         entries = {"weight": codes, "weight_scale": scales}
@@ -121,16 +120,13 @@ def scaled_weight(
 def _interpreter(
     number: Number, columns: int, block: tuple[int, int], grid: tuple[int, int]
 ) -> Callable[[Parts], QuantizedWeight]:
-    return functools.partial(_interpret, number, columns, block, grid)
+    def interpret(parts: Parts) -> QuantizedWeight:
+        codes = parts["weight_packed" if "weight_packed" in parts else "weight"].view(torch.uint8)
+        scales, divisor = parts["weight_scale"].reshape(grid), float(parts.get("weight_global_scale", 1))
+        weight = QuantizedWeight(codes, number, columns, scales, block, divisor=divisor)
+        if scales.dtype.itemsize > 1:
+            return weight
+        is_e4m3 = scales.dtype == torch.float8_e4m3fn
+        return weight._replace(scales=scales.view(torch.uint8), scale_number="e4m3" if is_e4m3 else "ue8m0")
 
-
-def _interpret(
-    number: Number, columns: int, block: tuple[int, int], grid: tuple[int, int], parts: Parts
-) -> QuantizedWeight:
-    codes: Tensor = parts["weight_packed" if "weight_packed" in parts else "weight"].view(torch.uint8)
-    scales = parts["weight_scale"].reshape(grid)
-    weight = QuantizedWeight(codes, number, columns, scales, block, divisor=float(parts.get("weight_global_scale", 1)))
-    if scales.dtype.itemsize > 1:
-        return weight
-    is_e4m3 = scales.dtype == torch.float8_e4m3fn
-    return weight._replace(scales=scales.view(torch.uint8), scale_number="e4m3" if is_e4m3 else "ue8m0")
+    return interpret

@@ -2,10 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -105,17 +104,13 @@ def write_shard(path: Path, tensors: Mapping[str, Entry | Tensor], like: Path | 
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        _write_tensors(file, (tensor for _, tensor in ordered))
+        for _, tensor in ordered:
+            file.write(as_bytes(tensor.read() if isinstance(tensor, Entry) else tensor).numpy().data)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """Flat, and on the CPU."""
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-
-
-def _write_tensors(file: BinaryIO, tensors: Iterable[Entry | Tensor]) -> None:
-    for tensor in tensors:
-        file.write(as_bytes(tensor.read() if isinstance(tensor, Entry) else tensor).numpy().data)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:

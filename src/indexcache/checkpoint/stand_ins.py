@@ -1,6 +1,6 @@
 """The modules that stand in for stock ones whose weights are quantised or streamed. Those weights are frozen."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ class StoredModule(nn.Module):
     """Its `weight` is empty, and gives the dtype and the device in which it computes, as other code expects of one."""
 
     weight: Tensor
+    source: StoredWeight  # of a module with a single matrix
     _is_hf_initialized = True  # or transformers would try to fill it at random
 
     def __init__(self, store: Store, block: int, like: Tensor) -> None:
@@ -26,7 +27,7 @@ class StoredModule(nn.Module):
 
     def stored(self) -> dict[str, list[StoredWeight]]:
         """For each parameter of the stock module that it lacks, the matrices whose rows make it up."""
-        raise NotImplementedError
+        return {"weight": [self.source]}
 
     def stock_shape(self, matrices: list[StoredWeight]) -> tuple[int, ...]:
         """Of the parameter that these make up."""
@@ -43,9 +44,6 @@ class StoredLinear(StoredModule, nn.Linear):
         self.in_features, self.out_features, self.bias = stock.in_features, stock.out_features, stock.bias
         self.source = weight
         self._matrix: Tensor | None = None
-
-    def stored(self) -> dict[str, list[StoredWeight]]:
-        return {"weight": [self.source]}
 
     def forward(self, input: Tensor) -> Tensor:
         return multiply(input, self._fetch(), self.bias)
@@ -64,7 +62,6 @@ class StoredLinear(StoredModule, nn.Linear):
         plain = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
         plain.weight = nn.Parameter(self.source.read_values(self.weight.dtype).to(self.weight.device))
         plain.bias = self.bias
-        self.store.forget(self.source)
         return plain.train(self.training)
 
     def _fetch(self) -> Weight:
@@ -88,9 +85,6 @@ class StoredEmbedding(StoredModule, nn.Embedding):
         super().__init__(store, block, like)
         vars(self).update({name: getattr(stock, name) for name in nn.Embedding.__constants__})
         self.source = weight
-
-    def stored(self) -> dict[str, list[StoredWeight]]:
-        return {"weight": [self.source]}
 
     def forward(self, input: Tensor) -> Tensor:
         tokens, places = input.unique(return_inverse=True)
@@ -136,19 +130,19 @@ class StoredExperts(StoredModule):
         matrices = self.store.each_expert((self._experts[x] for x in chosen), self.block, self.weight.device)
         for number, (*gate_up, down) in zip(chosen, matrices, strict=True):
             for call, by_expert, total in zip(calls, choices, sums, strict=True):
-                for places in _runs(by_expert.get(number)):
+                for places in by_expert.get(number, ()):
                     tokens = places // call.experts.shape[1]
                     x = call.hidden.index_select(0, tokens)
                     out = multiply(self._gate(torch.cat([multiply(x, weight) for weight in gate_up], -1)), down)
                     total.index_add_(0, tokens, out * call.shares.take(places)[:, None].float())
         return [total.to(call.hidden.dtype) for call, total in zip(calls, sums, strict=True)]
 
-    def _choices_by_expert(self, call: Routed) -> dict[int, Tensor]:
-        """For each expert that is chosen, its places in the flattened `call.experts`."""
+    def _choices_by_expert(self, call: Routed) -> dict[int, tuple[Tensor, ...]]:
+        """For each expert that is chosen, its places in the flattened `call.experts`, in runs."""
         numbers, places = call.experts.flatten().sort(stable=True)
         chosen, counts = numbers.unique_consecutive(return_counts=True)
         by_expert = zip(chosen.tolist(), places.split(counts.tolist()), strict=True)
-        return {number: own for number, own in by_expert if number < self.num_experts}
+        return {number: own.split(_EXPERT_TOKENS) for number, own in by_expert if number < self.num_experts}
 
 
 def stored_modules(model: nn.Module) -> dict[str, StoredModule]:
@@ -164,7 +158,4 @@ def make_trainable(root: nn.Module) -> None:
     for name, module in stored_modules(root).items():
         if type(module) is StoredLinear:
             root.set_submodule(name, module.as_plain())
-
-
-def _runs(places: Tensor | None) -> Iterator[Tensor]:
-    return iter(() if places is None else places.split(_EXPERT_TOKENS))
+            module.store.forget(module.source)
