@@ -1,5 +1,6 @@
 """The language-model loss on a text."""
 
+import contextlib
 import functools
 import math
 import time
@@ -77,13 +78,10 @@ def _by_layers(model: CalibrationModel, pattern: Letters, runs: list[Tensor], me
 def _by_windows(model: LanguageModel, runs: list[Tensor], label: str) -> float:
     layers = find_layout(model).decoder_layers
     passes = sum(len(spans(run.shape[1], _PASS_TOKENS)) for run in runs)
-    with bar(None, label, "layer", passes * len(layers)) as progress:
-        hooks = [layer.register_forward_hook(lambda *_: progress.update() and None) for layer in layers]
-        try:
-            return sum(_summed_loss(model, run.to(model.device)) for run in runs)
-        finally:
-            for hook in hooks:
-                hook.remove()
+    with bar(None, label, "layer", passes * len(layers)) as progress, contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda *_: progress.update() and None))
+        return sum(_summed_loss(model, run.to(model.device)) for run in runs)
 
 
 def _summed_loss(model: LanguageModel, run: Tensor) -> float:

@@ -6,7 +6,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from indexcache.calibrate import verdict
@@ -58,13 +57,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         torch.manual_seed(arguments.seed)
     sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
 
-    with bar(None, "Generating", "token", arguments.max_new_tokens) if arguments.json else nullcontext() as progress:
+    with bar(None, "Generating", "token", arguments.max_new_tokens, shown=arguments.json) as progress:
 
         def show(piece: str) -> None:
-            if progress is None:
-                print(text.printable(piece), end="", flush=True)
-            else:
+            if arguments.json:
                 progress.update()
+            else:
+                print(text.printable(piece), end="", flush=True)
 
         if not (arguments.chat or arguments.json):
             show(prompt)

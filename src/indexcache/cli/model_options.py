@@ -11,6 +11,7 @@ from indexcache.cli import options
 from indexcache.families.base_family import Family
 from indexcache.pattern.config import read_config
 from indexcache.protocols import Config, Tokenizer
+from indexcache.search_result import named_search
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,9 @@ class Description:
     @property
     def default_context(self) -> int:
         """Eight times k in tokens, or the model's limit."""
-        return min(8 * self.family.top_k_tokens(self.config.get_text_config(), self.top_k), self.max_context)
-
-    @property
-    def max_context(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        config = self.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        return min(8 * self.family.top_k_tokens(config, self.top_k), limit)
 
 
 def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> None:
@@ -81,7 +80,7 @@ def describe(arguments: argparse.Namespace) -> Description:
         raise ValueError(reason)
     options.chosen_pattern(arguments, keys)
 
-    family, search = families.by_config(keys), options.chosen_search(arguments)
+    family, search = families.by_config(keys), named_search(arguments.pattern)
     searched_top_k = search.identity.get("k") if search else None
     top_k = arguments.top_k or searched_top_k or family.config_top_k(config.get_text_config())
     if top_k is None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from indexcache.checkpoint.budget import parse_size
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import Layers
-from indexcache.search_result import SearchResult, named_search
+from indexcache.search_result import named_search
 
 if TYPE_CHECKING:
     import torch
@@ -40,17 +40,12 @@ def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pa
     """The pattern that the options give for a config, if they give one."""
     layers = Layers.of(keys)
     if arguments.pattern is not None:
-        search = chosen_search(arguments)
+        search = named_search(arguments.pattern)
         pattern = Pattern(arguments.pattern) if search is None else search.pattern
         return Pattern(layers.long(str(pattern)))
     if arguments.freq is not None:
         return Pattern.uniform(len(layers.lettered), arguments.freq, keys.get("index_skip_topk_offset", 2))
     return None
-
-
-def chosen_search(arguments: argparse.Namespace) -> SearchResult | None:
-    """The search that --pattern names, if it names one."""
-    return named_search(arguments.pattern)
 
 
 def add_questions(parser: argparse.ArgumentParser, default: int) -> None:
@@ -69,12 +64,12 @@ def add_memory(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_dtype(parser: argparse.ArgumentParser, default: str = "auto") -> None:
+def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("auto", "bfloat16", "float32"),
         type=str.lower,
-        default=default,
+        default="auto",
         help="auto is bfloat16, but float32 on a CPU with no bfloat16 instructions",
     )
 

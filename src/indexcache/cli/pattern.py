@@ -12,7 +12,7 @@ from indexcache.cli import options, text
 from indexcache.files import read_json_object, replaced_file, user_path
 from indexcache.pattern import Pattern, with_pattern
 from indexcache.pattern.config import read_config, require_indexer
-from indexcache.search_result import SearchResult, is_search_file
+from indexcache.search_result import SearchResult, is_search_file, named_search
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         absent = [str(i) for i, letter in enumerate(pattern) if letter == "F" and stored[i] == "shared"]
         if absent:
             raise ValueError(f"layer {absent[0]} is shared in this checkpoint and has no indexer weights to make it F")
-    option_keys = _option_keys(options.chosen_search(arguments), keys)
+    option_keys = _option_keys(named_search(arguments.pattern), keys)
     if arguments.apply is not None:
         _apply(source, pattern, option_keys, arguments.apply)
         notes.append(f"Wrote {arguments.apply}.")
@@ -46,18 +46,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    return "\n".join(
-        [report["pattern"], f"{text.kept(report['pattern'])} run", *report["notes"], "", *render_flags(report)]
-    )
+    flags = ["vLLM:", f"  {report['vllm']}", "", "SGLang:", f"  {report['sglang']}"]
+    return "\n".join([report["pattern"], f"{text.kept(report['pattern'])} run", *report["notes"], "", *flags])
 
 
 def engine_flags(config: dict[str, Any]) -> dict[str, str]:
     overrides = shlex.quote(json.dumps(config, separators=(",", ":")))
     return {"vllm": f"--hf-overrides {overrides}", "sglang": f"--json-model-override-args {overrides}"}
-
-
-def render_flags(report: dict[str, Any]) -> list[str]:
-    return ["vLLM:", f"  {report['vllm']}", "", "SGLang:", f"  {report['sglang']}"]
 
 
 def _option_keys(search: SearchResult | None, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,16 +68,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
     with calibration.job(arguments, arguments.samples) as job:
         from indexcache.calibrate.calibration_model import CalibrationModel
+        from indexcache.calibrate.ranks import Ranks
         from indexcache.calibrate.search.greedy import Search, paper_passes
         from indexcache.calibrate.search.held_out import assess
 
         chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
         samples, answers = _with_codes(arguments, job)
-        search = Search(job.model, samples, arguments.keep, save=arguments.out, answers=answers, **chosen)
+        model = CalibrationModel(job.model)
+        search = Search(model, samples, arguments.keep, Ranks.current(), arguments.out, answers=answers, **chosen)
         if not is_big:
             search_plan.announce(plan)
         result = search.run()
-        model = CalibrationModel(job.model)
         result.held_out = assess(model, result, job.held_out, job.tokenizer, arguments.questions, arguments.memory)
     if not job.is_first_rank:
         return None

@@ -56,18 +56,10 @@ def search(
     >>> str(result.pattern).count("F")
     2
     """
-    return Search(
-        model,
-        batches,
-        keep,
-        exact=exact,
-        stages=stages,
-        save=save,
-        memory=memory,
-        distributed=distributed,
-        top_k=top_k,
-        answers=answers,
-    ).run()
+    path = None if save is None else require_writable_file(save)
+    calibrated, ranks = CalibrationModel(model, top_k), Ranks.current(distributed)
+    checked = Search(calibrated, batches, keep, ranks, path, exact=exact, stages=stages, memory=memory, answers=answers)
+    return checked.run()
 
 
 class Search:
@@ -75,20 +67,17 @@ class Search:
 
     def __init__(
         self,
-        model: nn.Module,
+        calibrated: CalibrationModel,
         batches: Iterable[Tensor],
         keep: float | Fraction,
+        ranks: Ranks,
+        path: Path | None,
         *,
         exact: bool,
         stages: int | Sequence[int],
-        save: str | os.PathLike[str] | None,
         memory: int,
-        distributed: bool = True,
-        top_k: int | None = None,
-        answers: Iterable[Tensor] | None = None,
+        answers: Iterable[Tensor] | None,
     ) -> None:
-        path = None if save is None else require_writable_file(save)
-        calibrated, ranks = CalibrationModel(model, top_k), Ranks.current(distributed)
         samples = calibrated.checked_batches(batches)
         answer_masks = None if answers is None else _checked_answers(answers, samples)
         start = calibrated.layout.fullest_pattern()
@@ -136,8 +125,8 @@ def paper_passes(result: SearchResult, depth: int) -> int:
     return depth * sum(count - len(result.identity["pinned"]) for count in counts if count > result.keep)
 
 
-def _resumed(save: str | os.PathLike[str] | None, fresh: SearchResult, model: CalibrationModel) -> SearchResult:
-    if save is None or not Path(save).exists() or not Path(save).stat().st_size:
+def _resumed(save: Path | None, fresh: SearchResult, model: CalibrationModel) -> SearchResult:
+    if save is None or not save.exists() or not save.stat().st_size:
         return fresh
     result = SearchResult.load(save)
     saved = identities.upgraded(result.identity, fresh.identity, model)
