@@ -46,7 +46,7 @@ def _with_merged_adapters(model: Any) -> Any:
     while name := next((name for name, module in merged.named_modules() if _is_adapter(module)), None):
         adapter = merged.get_submodule(name)
         if type(base := getattr(adapter, "base_layer", None)) is StoredLinear:
-            adapter.base_layer = base.as_plain()
+            adapter.base_layer = base.as_plain(base.matrix().clone())
         if hasattr(type(adapter), "unload_and_optionally_merge_module"):
             plain = adapter.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:

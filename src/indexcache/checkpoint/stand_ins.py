@@ -57,11 +57,10 @@ class StoredLinear(StoredModule, nn.Linear):
             self._matrix = matrix if self.store.is_resident(self.source) else None
         return matrix
 
-    def as_plain(self) -> nn.Linear:
-        """A stock layer with the same values, which can be trained."""
+    def as_plain(self, matrix: Tensor) -> nn.Linear:
+        """A stock layer, which can be trained. `matrix` is a copy of this one's values."""
         plain = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        plain.weight = nn.Parameter(self.source.read_values(self.weight.dtype).to(self.weight.device))
-        plain.bias = self.bias
+        plain.weight, plain.bias = nn.Parameter(matrix), self.bias
         return plain.train(self.training)
 
     def _fetch(self) -> Weight:
@@ -157,5 +156,6 @@ def make_trainable(root: nn.Module) -> None:
     """Replaces the stored linear layers under `root` with stock ones."""
     for name, module in stored_modules(root).items():
         if type(module) is StoredLinear:
-            root.set_submodule(name, module.as_plain())
+            matrix = module.source.read_values(module.weight.dtype).to(module.weight.device)
+            root.set_submodule(name, module.as_plain(matrix))
             module.store.forget(module.source)
