@@ -6,7 +6,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from indexcache.calibrate import verdict
@@ -15,11 +14,10 @@ from indexcache.cli import model_options as models
 from indexcache.cli import options, text
 from indexcache.files import read_stream, read_text
 from indexcache.progress import bar
+from indexcache.protocols import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from indexcache.protocols import Tokenizer
 
 _PROMPT_CONTEXT = 8  # tokens that are decoded again with the new ones
 
@@ -59,13 +57,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         torch.manual_seed(arguments.seed)
     sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
 
-    with bar(None, "Generating", "token", arguments.max_new_tokens) if arguments.json else nullcontext() as progress:
+    with bar(None, "Generating", "token", arguments.max_new_tokens, shown=arguments.json) as progress:
 
         def show(piece: str) -> None:
-            if progress is None:
-                print(text.printable(piece), end="", flush=True)
-            else:
+            if arguments.json:
                 progress.update()
+            else:
+                print(text.printable(piece), end="", flush=True)
 
         if not (arguments.chat or arguments.json):
             show(prompt)
@@ -98,7 +96,7 @@ def render(report: dict[str, Any]) -> str:
 class _Streamer:
     """What transformers calls with the prompt, then with each new token, and then at the end."""
 
-    def __init__(self, tokenizer: "Tokenizer", show: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Tokenizer, show: Callable[[str], None]) -> None:
         self._tokenizer, self._show = tokenizer, show
         self._tokens: list[int] = []
         self._prompt_characters: int | None = None
@@ -126,7 +124,7 @@ class _Streamer:
         return self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool) -> Any:
+def _encode(tokenizer: Tokenizer, prompt: str, chat: bool) -> Any:
     if not chat:
         return tokenizer(prompt, return_tensors="pt", verbose=False)
     if not tokenizer.chat_template:

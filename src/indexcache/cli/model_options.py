@@ -4,28 +4,27 @@ import argparse
 import functools
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indexcache import families
 from indexcache.cli import options
 from indexcache.families.base_family import Family
 from indexcache.pattern.config import read_config
-
-if TYPE_CHECKING:
-    from indexcache.protocols import Config, Tokenizer
+from indexcache.protocols import Config, Tokenizer
+from indexcache.search_result import named_search
 
 
 @dataclass(frozen=True)
 class Description:
     """What is known before the weights load."""
 
-    config: "Config"
+    config: Config
     source: str
     family: Family
     top_k: int
 
     @functools.cached_property
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         from indexcache.checkpoint.pretrained import load_tokenizer
 
         return load_tokenizer(self.source, self.config)
@@ -37,11 +36,9 @@ class Description:
     @property
     def default_context(self) -> int:
         """Eight times k in tokens, or the model's limit."""
-        return min(8 * self.family.top_k_tokens(self.config.get_text_config(), self.top_k), self.max_context)
-
-    @property
-    def max_context(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        config = self.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        return min(8 * self.family.top_k_tokens(config, self.top_k), limit)
 
 
 def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> None:
@@ -83,7 +80,7 @@ def describe(arguments: argparse.Namespace) -> Description:
         raise ValueError(reason)
     options.chosen_pattern(arguments, keys)
 
-    family, search = families.by_config(keys), options.chosen_search(arguments)
+    family, search = families.by_config(keys), named_search(arguments.pattern)
     searched_top_k = search.identity.get("k") if search else None
     top_k = arguments.top_k or searched_top_k or family.config_top_k(config.get_text_config())
     if top_k is None:
