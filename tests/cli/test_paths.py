@@ -23,7 +23,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def jobs(converted, source, monkeypatch):
     """Each long job's command, up to the name of an output. Starting the work fails the test."""
-    for work in ("cli.model_options.describe", "checkpoint.loader.load_config", "bench.harness.Setting"):
+    for work in ("cli.model_options.describe", "checkpoint.pretrained.load_config", "bench.harness.Setting"):
         monkeypatch.setattr(f"indexcache.{work}", lambda *_: pytest.fail("the job started"))
     return [
         ("search", converted, "--out"),

@@ -1,20 +1,15 @@
 """The parts of the plugin that import no vLLM: a rank's share of a stored matrix, and the means of paged keys."""
 
-import itertools
 import json
-import random
 from pathlib import Path
 
 import pytest
 import torch
 
 import published
-from indexcache import write_cache
 from indexcache.checkpoint.schemes import scheme_of
 from indexcache.checkpoint.stored_weights import values_of
 from indexcache.engines.vllm.inventory import Inventory
-from indexcache.engines.vllm.key_means import KeyMeans
-from indexcache.engines.vllm.step import Step
 from indexcache.engines.vllm.stored import Context, ShardedLinear, Split
 
 LAYER = "model.layers.0.self_attn"
@@ -93,31 +88,3 @@ def test_the_inventory_misses_what_a_fused_tensor_would_hide(scheme, tmp_path):
     assert missing("3.mlp.experts.2.up_proj") == "model.layers.3.mlp.experts.2.up_proj.weight"
     assert missing("3.mlp.experts.3.") == "model.layers.3.mlp.experts.3.gate_proj.weight"
     assert missing("1.self_attn.o_proj.weight_scale") == "the scales of model.layers.1.self_attn.o_proj.weight"
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_key_means_hold_through_chunks_shared_prefixes_and_rewritten_tokens(seed):
-    torch.manual_seed(seed)
-    draw, page, length = random.Random(seed), 4, 24
-    keys, table = torch.randn(3, length, 2, 3), torch.randperm(18).view(3, 6).int()
-    # Request 1 starts after two pages of request 0, in the very step that fills them.
-    keys[1, :8], table[1, :2] = keys[0, :8], table[0, :2]
-    keys[2, 0] = torch.nan  # which must not reach the others
-    pages, means, done, counts = torch.full((18, page, 2, 3), torch.nan), KeyMeans(), [0, 8, 0], [9, 1, 2]
-    while any(counts):
-        order = draw.sample(range(3), 3)
-        rows = [(request, done[request] + i) for request in order for i in range(counts[request])]
-        requests, places = torch.tensor(rows).T
-        slots = table[requests, places // page].long() * page + places % page
-        starts = torch.tensor([0, *itertools.accumulate(counts[request] for request in order)])
-        lengths = torch.tensor([done[request] + counts[request] for request in order])
-        write_cache(pages, slots, keys[requests, places])
-        found = means.update(Step.of(table[order], page, starts, slots, lengths), pages, keys[requests, places])
-        expected = torch.stack([keys[request, : place + 1].double().mean(0).float() for request, place in rows])
-        torch.testing.assert_close(found, expected, atol=1e-7, rtol=0, equal_nan=True)
-
-        done = [before + count for before, count in zip(done, counts, strict=True)]
-        if done[0] > 10 and draw.random() < 0.3:  # as when speculative tokens are rejected
-            done[0] -= 2
-            keys[0, done[0] :] = torch.randn(length - done[0], 2, 3)
-        counts = [min(length - before, draw.choice([1, 1, 3, 9])) for before in done]

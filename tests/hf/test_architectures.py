@@ -1,4 +1,4 @@
-"""Every causal model type in transformers is patched rightly, or refused with a reason. docs/architectures.md lists them.
+"""Every causal model type in transformers is patched rightly or refused, as docs/architectures.md lists.
 
 python tests/hf/test_architectures.py    writes that page
 """

@@ -25,7 +25,9 @@ def pair(family, pattern):
 @pytest.mark.parametrize("padding", [(0, 0), (0, 7)])
 @WITH_VARIANTS
 def test_stock_indices_and_logits(family, padding, native_calls):
-    model, inputs = tiny.make_model(family), tiny.left_padded(tiny.make_tokens(), padding)
+    # The usual tokens give Kolibri a value within fp32's rounding of the edge between two NVFP4 codes.
+    ids = tiny.make_tokens(seed=3 if family == "kolibri1_1" else 1)
+    model, inputs = tiny.make_model(family), tiny.left_padded(ids, padding)
     calls = tiny.watch_indexers(model)
     expected = model(**inputs).logits
     patch(model)

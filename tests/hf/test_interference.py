@@ -288,7 +288,7 @@ def generate_right_padded(model, use_cache):
     return model.generate(IDS[:, :20] * RIGHT_PADDING, attention_mask=RIGHT_PADDING, **options)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("kolibri1_1", "minimax_m3_vl")])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "kolibri1_1"])
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_generate_with_right_padding(family, use_cache):
     expected, found = (generate_right_padded(model, use_cache) for model in stock_and_patched(family))
@@ -296,18 +296,15 @@ def test_generate_with_right_padding(family, use_cache):
     tiny.assert_close(found.logits, expected.logits)
 
 
-@pytest.mark.parametrize("family", ["kolibri1_1", "minimax_m3_vl"])
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_tokens_after_right_padding_see_what_they_should(family, use_cache):
-    """The first new token comes from the logits of padding, which in these two are not stock's."""
-    only_indexed = {"layer_types": ["indexed_attention"] * 5} if family == "kolibri1_1" else {}
-    stock, model = tiny.make_model(family, **only_indexed), tiny.make_model(family, **only_indexed)
+def test_kolibris_tokens_after_right_padding_see_what_they_should(use_cache):
+    """Its stock indexer takes all padding for left padding, so the oracle is the row without any."""
+    stock, model = (tiny.make_model("kolibri1_1", layer_types=["indexed_attention"] * 5) for _ in range(2))
     patch(model)
     found = generate_right_padded(model, use_cache)
     ids, mask = found.sequences[1:, :-1], torch.nn.functional.pad(RIGHT_PADDING[1:], (0, 3), value=1)
     positions = torch.cat([torch.arange(20) * RIGHT_PADDING[1], torch.arange(1, 4)])[None]
-    if family == "kolibri1_1":  # whose stock indexer takes all padding for left padding
-        ids, mask, positions = (x[:, mask[0].bool()] for x in (ids, mask, positions))
+    ids, mask, positions = (x[:, mask[0].bool()] for x in (ids, mask, positions))
     expected = stock(ids, attention_mask=mask, position_ids=positions).logits[0, -3:]
     tiny.assert_close(torch.stack(found.logits)[1:, 1], expected)
 

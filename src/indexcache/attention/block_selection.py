@@ -29,7 +29,7 @@ class BlockIndexing(Indexing):
         self._first_slots = self.positions.first_slots()
         self._query_slots = self.positions.query_slots()
         self._is_valid = None if self.positions.is_unpadded() else self.positions.valid_slots(self.keys.shape[1])
-        self.ends = (self._query_slots - self._first_slots + self.block_size).where(self.positions.valid, 0)
+        self.ends = (self._query_slots - self._first_slots + self.block_size).clamp_min(0)
 
     def run(self) -> Tensor:
         return by_chunks(self.ends, self.heads * self.keys.shape[1], self.select)
@@ -79,7 +79,7 @@ class BlockIndexing(Indexing):
         # relu(x) - relu(-x) is x exactly, so the ops give plain dot products, with bits that no chunking changes.
         pairs = torch.stack([q, -q], -2).flatten(1, 2)
         signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])
-        ends = (self._query_slots[:, span] + 1).where(self.positions.valid[:, span], 0).repeat_interleave(self.heads, 1)
+        ends = (self._query_slots[:, span] + 1).repeat_interleave(self.heads, 1)
         backend = self.plan.options.backend
         scores = ops.index_scores(pairs, int8_keys.for_ops(keys), signs, ends=ends, int8=int8, backend=backend)
         return scores.unflatten(1, q.shape[1:3])

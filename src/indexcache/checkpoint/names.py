@@ -32,7 +32,7 @@ def find_places(model: LanguageModel, names: Iterable[str]) -> dict[str, Place]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    conversions, state = get_model_conversion_mapping(model), model.state_dict()  # type: ignore[arg-type]
+    conversions, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
     converters = [x for x in conversions if isinstance(x, WeightConverter)]
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace | None = None) -> dict[str, Any]:
 
     from indexcache import backends
     from indexcache.backends import native
-    from indexcache.hf.compat import SUPPORTED
+    from indexcache.hf.compat import OLDEST
 
     devices = [torch.device("cpu"), *filter(None, [torch.accelerator.current_accelerator(check_available=True)])]
     try:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace | None = None) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": torch.__version__,
         "transformers": transformers,
-        "transformers_supported": SUPPORTED,
+        "transformers_supported": f">={OLDEST}",
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "threads": torch.get_num_threads(),

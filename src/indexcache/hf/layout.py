@@ -58,7 +58,7 @@ class ModelLayout:
 
         decoder = self.whole_decoder
         use_cache = self.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-        recomputes = decoder.is_gradient_checkpointing and decoder.training and torch.is_grad_enabled()
+        recomputes = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
         if use_cache and not recomputes and kwargs.get("cache") is None:
             kwargs["cache"] = DynamicCache(config=decoder.config)
 

@@ -30,7 +30,7 @@ class Weights:
         self.uses_our_layers = settings.uses_our_layers(vllm_config)
         self._quant_config = vllm_config.quant_config
         self._is_dummy = vllm_config.load_config.load_format == "dummy"
-        self._modules: dict[str, Stored] = {}
+        self._by_name: dict[str, Stored] = {}
         self._changed: dict[str, Stored] = {}  # since they were prepared
         self._awaited: set[str] = set()  # the names of vLLM's matrices that have not come yet
         has_all_experts = not vllm_config.parallel_config.enable_expert_parallel  # or a rank may read only its own
@@ -41,7 +41,7 @@ class Weights:
     # Building the model.
 
     def add(self, module: _S) -> _S:
-        self._modules[module.name] = self._changed[module.name] = module
+        self._by_name[module.name] = self._changed[module.name] = module
         if self._is_dummy:
             module.fill_at_random()
         return module
@@ -115,7 +115,7 @@ class Weights:
     def _take_ours(self, tensors: NamedTensors, taken: set[str]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             module_name, _, role = name.rpartition(".")
-            if (module := self._modules.get(module_name)) is not None:
+            if (module := self._by_name.get(module_name)) is not None:
                 module.receive(role, tensor)
                 self._changed[module_name] = module
                 taken.add(name)
