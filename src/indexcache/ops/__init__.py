@@ -12,18 +12,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from indexcache.ops import arguments, attention, autograd, indexer_ops, linear, paged, pooled
+from indexcache.ops import (  # noqa: F401 (importing a module registers its ops)
+    arguments,
+    attention,
+    autograd,
+    indexer_ops,
+    linear,
+    paged,
+    pooled,
+    quantized,
+    rows,
+    teacher,
+)
 from indexcache.ops.library import can_skip_dispatcher
 from indexcache.ops.paged import PagedCache, hadamard, write_cache
 
 __all__ = ["PagedCache", "causal_ends", "hadamard", "index_scores", "select", "sparse_attention", "topk", "write_cache"]
 
-indexer_ops.register()
-attention.register()
-autograd.register()
-paged.register()
-pooled.register()
-linear.register()
 _ops = torch.ops.indexcache
 
 

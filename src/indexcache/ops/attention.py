@@ -11,21 +11,10 @@ from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import LIBRARY, PAGING, batched, define
+from indexcache.ops.library import PAGING, batched, op
 
-
-def register() -> None:
-    define(
-        "sparse_attention(Tensor q, Tensor kv, Tensor indices, float scale, SymInt? v_dim, Tensor? sink, "
-        f"str? backend, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)",
-        SparseAttention,
-    )
-    define(
-        "attention_with_max_logits(Tensor q, Tensor kv, Tensor indices, float scale, SymInt v_dim, Tensor? sink, "
-        "str? backend) -> (Tensor, Tensor, Tensor)",
-        AttentionWithMaxLogits,
-    )
-    LIBRARY.impl("attention_with_max_logits", torch.library.fallthrough_kernel, "Autograd")
+_INPUTS = "Tensor q, Tensor kv, Tensor indices, float scale"
+_OPTIONS = "Tensor? sink, str? backend"
 
 
 def with_max_logits(
@@ -45,6 +34,7 @@ def with_max_logits(
     return torch.ops.indexcache.attention_with_max_logits.default(q, kv, indices, *options, arguments.backend(backend))
 
 
+@op(f"sparse_attention({_INPUTS}, SymInt? v_dim, {_OPTIONS}, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)")
 class SparseAttention(NamedTuple):
     q: Tensor
     kv: Tensor
@@ -92,6 +82,7 @@ class SparseAttention(NamedTuple):
         return Attention(q, keys, indices, self.scale, self.sink, v)
 
 
+@op(f"attention_with_max_logits({_INPUTS}, SymInt v_dim, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", no_grad=True)
 class AttentionWithMaxLogits(NamedTuple):
     q: Tensor
     kv: Tensor

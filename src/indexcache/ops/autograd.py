@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from indexcache.ops import backward, teacher
+from indexcache.ops import backward  # noqa: F401 (it registers the backward ops)
 from indexcache.ops.attention import SparseAttention
 from indexcache.ops.indexer_ops import IndexScores
 from indexcache.ops.library import LIBRARY
@@ -17,17 +17,6 @@ _ops = torch.ops.indexcache
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]  # of a context, the op's arguments and its result
 Differentiate = Callable[..., dict[str, Tensor]]  # of that context and the result's gradients; by argument name
-
-
-def register() -> None:
-    """Every op that only training needs."""
-    backward.register()
-    teacher.register()
-    attach(_ops.index_scores.default, _save_scores, _scores_backward)
-    attach(_ops.sparse_attention.default, _save_attention, _attention_backward)
-    for packet in (_ops.index_scores_backward, _ops.sparse_attention_backward):
-        for overload in packet.overloads():
-            attach(getattr(packet, overload), _save_nothing, _refuse_second_order)
 
 
 def attach(op: Any, save: Save, differentiate: Differentiate) -> None:
@@ -49,12 +38,12 @@ def attach(op: Any, save: Save, differentiate: Differentiate) -> None:
         save(ctx, arguments, result)
         return result
 
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward_pass(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         found = differentiate(ctx, *grads)
         # The dispatcher drops the last arguments where they have their defaults.
         return None, *(found.get(name) for name in names[: len(ctx.needs_input_grad) - 1])
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_pass)}
     node: Any = type(op.__name__.partition(".")[0].title().replace("_", ""), (_SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
@@ -123,3 +112,10 @@ def _save_nothing(ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
 
 def _refuse_second_order(ctx: Any, *grads: Tensor) -> NoReturn:
     raise RuntimeError("the indexcache ops have no second derivative")
+
+
+attach(_ops.index_scores.default, _save_scores, _scores_backward)
+attach(_ops.sparse_attention.default, _save_attention, _attention_backward)
+for _packet in (_ops.index_scores_backward, _ops.sparse_attention_backward):
+    for _overload in _packet.overloads():
+        attach(getattr(_packet, _overload), _save_nothing, _refuse_second_order)

@@ -18,31 +18,18 @@ from indexcache.backends.interface import Attention, BuildError, Indexer
 from indexcache.backends.triton import backward_entry as triton_backward
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import batched, batched_or_none, define
+from indexcache.ops.library import batched, batched_or_none, op
 
 _KERNELS: dict[str, Kernels] = {"cpu": cpu_backward, "triton": triton_backward}
 _T = TypeVar("_T")
+_SCORES = "Tensor grad, Tensor scores, Tensor q, Tensor k, Tensor weights"
+_ATTENTION = "Tensor grad_out, Tensor grad_lse, Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
+# An op's outputs are fixed, so each backward has an overload that adds the gradient of its optional input.
+_THREE, _FOUR = "(Tensor, Tensor, Tensor)", "(Tensor, Tensor, Tensor, Tensor)"
 
 
-def register() -> None:
-    """An op's outputs are fixed, so each backward has an overload that adds the gradient of its optional input."""
-    three, four = "(Tensor, Tensor, Tensor)", "(Tensor, Tensor, Tensor, Tensor)"
-    scores = "Tensor grad, Tensor scores, Tensor q, Tensor k, Tensor weights"
-    define(f"index_scores_backward({scores}, Tensor? candidates=None, str? backend=None) -> {three}", ScoresBackward)
-    define(
-        f"index_scores_backward.bias({scores}, Tensor? candidates, str? backend, Tensor bias) -> {four}", ScoresBackward
-    )
-    attention = "Tensor grad_out, Tensor grad_lse, Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
-    define(
-        f"sparse_attention_backward({attention}, Tensor? out=None, Tensor? lse=None, str? backend=None) -> {three}",
-        AttentionBackward,
-    )
-    define(
-        f"sparse_attention_backward.v({attention}, Tensor? out, Tensor? lse, str? backend, Tensor v) -> {four}",
-        AttentionBackward,
-    )
-
-
+@op(f"index_scores_backward.bias({_SCORES}, Tensor? candidates, str? backend, Tensor bias) -> {_FOUR}")
+@op(f"index_scores_backward({_SCORES}, Tensor? candidates=None, str? backend=None) -> {_THREE}")
 class ScoresBackward(NamedTuple):
     """Returns the gradients of `q`, `k`, `weights` and, if it is given, `bias`."""
 
@@ -85,6 +72,8 @@ class ScoresBackward(NamedTuple):
         _check_outputs(shape, torch.float32, q.device, grad=self.grad, scores=self.scores)
 
 
+@op(f"sparse_attention_backward.v({_ATTENTION}, Tensor? out, Tensor? lse, str? backend, Tensor v) -> {_FOUR}")
+@op(f"sparse_attention_backward({_ATTENTION}, Tensor? out=None, Tensor? lse=None, str? backend=None) -> {_THREE}")
 class AttentionBackward(NamedTuple):
     """Returns the gradients of `q`, `kv`, `sink` (in fp32, even without one) and, if it is given, `v`.
 

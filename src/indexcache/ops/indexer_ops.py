@@ -12,7 +12,7 @@ from indexcache.backends.interface import Indexer
 from indexcache.cache.keys import Keys
 from indexcache.ops import shapes
 from indexcache.ops.arguments import INT32_MAX
-from indexcache.ops.library import LIBRARY, PAGING, batched, batched_or_none, define, per_row
+from indexcache.ops.library import PAGING, batched, batched_or_none, op, per_row
 
 _INPUTS = "Tensor q, Tensor k, Tensor weights"
 _BOUNDS = "Tensor? starts, Tensor? ends"
@@ -20,15 +20,7 @@ _SELECTION = "SymInt top_k, bool best_first, SymInt offset"
 _OPTIONS = f"str? backend, {PAGING}, bool int8, Tensor? bias=None, Tensor? candidates=None"
 
 
-def register() -> None:
-    define(f"index_scores({_INPUTS}, {_BOUNDS}, {_OPTIONS}) -> Tensor", IndexScores)
-    define(f"select({_INPUTS}, {_BOUNDS}, {_SELECTION}, {_OPTIONS}) -> Tensor", Select)
-    define(f"topk(Tensor scores, {_BOUNDS}, {_SELECTION}, str? backend) -> Tensor", Topk)
-    define("causal_ends(SymInt query_len, SymInt start_pos, SymInt ratio, Device? device) -> Tensor", CausalEnds)
-    for name in ("topk", "select"):
-        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # indices have no gradient
-
-
+@op(f"index_scores({_INPUTS}, {_BOUNDS}, {_OPTIONS}) -> Tensor")
 class IndexScores(NamedTuple):
     q: Tensor
     k: Tensor
@@ -51,13 +43,14 @@ class IndexScores(NamedTuple):
     def run(self) -> Tensor:
         out = self.allocate()
         indexer = _for_backend(self)
-        kernels = backends.choose(self.backend, out.device, _work(indexer, ("scores",), top_k=0))
+        kernels = backends.choose(self.backend, out.device, Work(("scores",), queries=self.q.shape[-3]))
         if not out.numel() or indexer.keys.is_empty:
             return out.fill_(-math.inf)
         kernels.index_scores(backends.with_readable_queries(kernels, indexer), *batched(self.q.dim() == 4, out))
         return out
 
 
+@op(f"select({_INPUTS}, {_BOUNDS}, {_SELECTION}, {_OPTIONS}) -> Tensor", no_grad=True)
 class Select(NamedTuple):
     q: Tensor
     k: Tensor
@@ -83,7 +76,7 @@ class Select(NamedTuple):
     def run(self) -> Tensor:
         out = self.allocate()
         indexer = _for_backend(self)
-        kernels = backends.choose(self.backend, out.device, _work(indexer, ("scores", "topk"), self.top_k))
+        kernels = backends.choose(self.backend, out.device, Work(("scores", "topk"), self.top_k, self.q.shape[-3]))
         if not out.numel() or indexer.keys.is_empty or not indexer.columns:
             return out.fill_(-1)
         indexer = backends.with_readable_queries(kernels, indexer)
@@ -91,6 +84,7 @@ class Select(NamedTuple):
         return out
 
 
+@op(f"topk(Tensor scores, {_BOUNDS}, {_SELECTION}, str? backend) -> Tensor", no_grad=True)
 class Topk(NamedTuple):
     scores: Tensor
     starts: Tensor | None
@@ -117,6 +111,7 @@ class Topk(NamedTuple):
         return out
 
 
+@op("causal_ends(SymInt query_len, SymInt start_pos, SymInt ratio, Device? device) -> Tensor")
 class CausalEnds(NamedTuple):
     query_len: int
     start_pos: int
@@ -150,7 +145,3 @@ def _for_backend(call: IndexScores | Select) -> Indexer:
         shapes.check_candidate_values(candidates, keys.length)
     int8 = call.int8 or call.format == "int8"
     return Indexer(q, keys, weights, per_row(call.starts, q), per_row(call.ends, q), int8, bias, candidates)
-
-
-def _work(indexer: Indexer, steps: tuple[str, ...], top_k: int) -> Work:
-    return Work(steps, top_k, indexer.q.shape[1])

@@ -5,7 +5,7 @@ and has a default, because exported graphs call the ops by position.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,11 +30,26 @@ class Call(Protocol):
         """Returns the outputs."""
 
 
-def define(schema: str, record: Callable[..., Call]) -> None:
+_Record = TypeVar("_Record", bound=type[Call])
+
+
+def op(schema: str, *, no_grad: bool = False, rest: type | None = None) -> Callable[[_Record], _Record]:
+    """Registers a record as an op. Autograd passes over one that has `no_grad`.
+
+    `rest` is the type of the record's last field, where that gathers all of the remaining arguments.
+    """
     name = schema.partition("(")[0]
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, lambda *arguments: record(*arguments).run(), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"indexcache::{name}", lambda *arguments: record(*arguments).allocate(), lib=LIBRARY)
+
+    def register(record: _Record) -> _Record:
+        make: Callable[..., Call] = record if rest is None else _gathering(record, rest)
+        LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, lambda *arguments: make(*arguments).run(), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"indexcache::{name}", lambda *arguments: make(*arguments).allocate(), lib=LIBRARY)
+        if no_grad:
+            LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return record
+
+    return register
 
 
 def can_skip_dispatcher(*tensors: Tensor | None, or_cuda: bool = False) -> bool:
@@ -76,6 +91,11 @@ def kernels_may_serve(backend: str | None, work: Work, *tensors: Tensor | None) 
     if backend not in (None, "cpu") or not is_inference(*tensors) or torch.is_autocast_enabled("cpu"):
         return False
     return backends.refusal("cpu", _CPU, work) is None
+
+
+def _gathering(record: Any, rest: type) -> Callable[..., Call]:
+    own = len(record._fields) - 1
+    return lambda *arguments: record(*arguments[:own], rest(*arguments[own:]))
 
 
 def _is_watched() -> bool:

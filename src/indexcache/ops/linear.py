@@ -14,10 +14,8 @@ from torch.nn import functional
 from indexcache import backends
 from indexcache.backends import cpu, cpu_layer, reference, widened
 from indexcache.backends.gates import Work
-from indexcache.ops import arguments, quantized, rows
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, kernels_may_serve
-
-__all__ = ["MIN_WEIGHTS", "linear", "per_head"]
+from indexcache.ops import arguments
+from indexcache.ops.library import can_skip_dispatcher, kernels_may_serve, op
 
 MIN_WEIGHTS = 1 << 15  # for a smaller matrix, the call costs more than it saves
 MAX_TOKENS = 4  # kMaxVectors in csrc/layer_kernels.h
@@ -71,13 +69,7 @@ def is_served(x: Tensor, weight: Tensor, backend: str | None) -> bool:
     return x.is_cpu and (x.numel() <= MAX_TOKENS * x.shape[-1] or _is_slow_in_torch(x, weight, None))
 
 
-def register() -> None:
-    define("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", Linear)
-    LIBRARY.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # torch serves the calls that need a gradient
-    quantized.register()
-    rows.register()
-
-
+@op("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", no_grad=True)
 class Linear(NamedTuple):
     """The op. `weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
 

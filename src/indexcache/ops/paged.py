@@ -11,7 +11,7 @@ from indexcache.backends import cpu_layer, reference
 from indexcache.backends.gates import Work
 from indexcache.cache import keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, is_inference
+from indexcache.ops.library import can_skip_dispatcher, is_inference, op
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,14 +100,7 @@ def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
     return values
 
 
-def register() -> None:
-    define("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()", WriteCache)
-    define("hadamard(Tensor x) -> Tensor", Hadamard)
-    LIBRARY.impl(
-        "hadamard", torch.library.fallthrough_kernel, "Autograd"
-    )  # torch serves the calls that need a gradient
-
-
+@op("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()")
 class WriteCache(NamedTuple):
     pages: Tensor
     slots: Tensor
@@ -136,6 +129,7 @@ class WriteCache(NamedTuple):
             keys.write(pages, slots, values, format, ue8m0)
 
 
+@op("hadamard(Tensor x) -> Tensor", no_grad=True)  # torch serves the calls that need a gradient
 class Hadamard(NamedTuple):
     x: Tensor
 

@@ -11,13 +11,9 @@ from indexcache.backends.gates import Work
 from indexcache.backends.interface import Pooling
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, paged, shapes
-from indexcache.ops.library import LIBRARY, batched, can_skip_dispatcher, define, per_row
+from indexcache.ops.library import batched, can_skip_dispatcher, op, per_row
 
-
-def register() -> None:
-    inputs = "Tensor q, Tensor k, float scale, Tensor? starts, Tensor? ends"
-    define(f"pooled_scores({inputs}, str? backend, Tensor? block_table, Tensor? requests) -> Tensor", PooledScores)
-    LIBRARY.impl("pooled_scores", torch.library.fallthrough_kernel, "Autograd")  # indices have no gradient
+_INPUTS = "Tensor q, Tensor k, float scale, Tensor? starts, Tensor? ends"
 
 
 def pooled_scores(
@@ -48,6 +44,7 @@ def pooled_scores(
     return torch.ops.indexcache.pooled_scores.default(*call)
 
 
+@op(f"pooled_scores({_INPUTS}, str? backend, Tensor? block_table, Tensor? requests) -> Tensor", no_grad=True)
 class PooledScores(NamedTuple):
     q: Tensor
     k: Tensor

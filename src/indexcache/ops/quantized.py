@@ -3,8 +3,7 @@
 A few tokens are multiplied by the codes where they lie. For more, the matrix is widened a tile at a time.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from indexcache.backends import cpu_layer, widened
 from indexcache.backends.gates import Work
 from indexcache.cache.weights import QuantizedWeight
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define
+from indexcache.ops.library import LIBRARY, can_skip_dispatcher, op
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WORK = Work(("linear",))
@@ -47,18 +46,7 @@ def quantized_linear(
     return torch.ops.indexcache.quantized_linear.default(x, bias, backend, *weight)
 
 
-def register() -> None:
-    define(
-        f"dequantize(ScalarType dtype, str? backend, {_WEIGHT}) -> Tensor",
-        lambda dtype, backend, *weight: Dequantize(dtype, backend, QuantizedWeight(*weight)),
-    )
-    define(
-        f"quantized_linear(Tensor x, Tensor? bias, str? backend, {_WEIGHT}) -> Tensor",
-        lambda x, bias, backend, *weight: QuantizedLinear(x, bias, backend, QuantizedWeight(*weight)),
-    )
-    torch.library.register_autograd("indexcache::quantized_linear", _backward, setup_context=_save, lib=LIBRARY)
-
-
+@op(f"dequantize(ScalarType dtype, str? backend, {_WEIGHT}) -> Tensor", rest=QuantizedWeight)
 class Dequantize(NamedTuple):
     dtype: torch.dtype
     backend: str | None
@@ -80,6 +68,7 @@ class Dequantize(NamedTuple):
         return out
 
 
+@op(f"quantized_linear(Tensor x, Tensor? bias, str? backend, {_WEIGHT}) -> Tensor", rest=QuantizedWeight)
 class QuantizedLinear(NamedTuple):
     x: Tensor
     bias: Tensor | None
@@ -104,22 +93,13 @@ class QuantizedLinear(NamedTuple):
         return out
 
 
-class _Context(Protocol):
-    saved_tensors: tuple[Tensor, Tensor]
-    needs_input_grad: tuple[bool, ...]
-    backend: str | None
-    weight: QuantizedWeight
-
-    def save_for_backward(self, *tensors: Tensor) -> None: ...
-
-
-def _save(ctx: _Context, inputs: Sequence, output: Tensor) -> None:  # type: ignore[type-arg]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, _, ctx.backend, *weight = inputs
     ctx.weight = QuantizedWeight(*weight)
     ctx.save_for_backward(ctx.weight.codes, ctx.weight.scales)  # so that a change to them is noticed
 
 
-def _backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     codes, scales = ctx.saved_tensors
     weight = ctx.weight._replace(codes=codes, scales=scales)
     by_token = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
@@ -132,6 +112,9 @@ def _backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = total.to(grad.dtype).view(*grad.shape[:-1], weight.columns)
     grad_bias = by_token.sum(0) if ctx.needs_input_grad[1] else None
     return grad_x, grad_bias, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+torch.library.register_autograd("indexcache::quantized_linear", _backward, setup_context=_save, lib=LIBRARY)
 
 
 def _is_native(backend: str | None, weight: QuantizedWeight, dtype: torch.dtype) -> bool:

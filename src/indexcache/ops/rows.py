@@ -10,14 +10,13 @@ from indexcache.backends import cpu, cpu_layer, reference
 from indexcache.backends.gates import Work
 from indexcache.backends.row_steps import RowSteps
 from indexcache.ops.arguments import INT32_MAX
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, kernels_may_serve
+from indexcache.ops.library import can_skip_dispatcher, kernels_may_serve, op
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _WORK = Work(("layer",))
-_STEPS = (
-    "Tensor? weight, Tensor? bias, float eps, Tensor? cos, Tensor? sin, "
-    "int rope_start, int rope_width, bool interleaved"
-)
+_NORM = "Tensor? weight, Tensor? bias, float eps"
+_STEPS = f"{_NORM}, Tensor? cos, Tensor? sin, int rope_start, int rope_width, bool interleaved"
+_PLACES = "Tensor? starts, SymInt offset"
 
 
 def is_served(x: Tensor, steps: RowSteps, backend: str | None) -> bool:
@@ -50,20 +49,7 @@ def append_rows(
         torch.ops.indexcache.append_rows.default(cache, x, starts, offset, backend, *steps)
 
 
-def register() -> None:
-    define(
-        f"norm_rope(Tensor x, str backend, {_STEPS}) -> Tensor",
-        lambda x, backend, *steps: NormRope(x, backend, RowSteps(*steps)),
-    )
-    define(
-        f"append_rows(Tensor(a!) cache, Tensor x, Tensor? starts, SymInt offset, str backend, {_STEPS}) -> ()",
-        lambda cache, x, starts, offset, backend, *steps: AppendRows(
-            cache, x, starts, offset, backend, RowSteps(*steps)
-        ),
-    )
-    LIBRARY.impl("norm_rope", torch.library.fallthrough_kernel, "Autograd")  # torch serves where a gradient is needed
-
-
+@op(f"norm_rope(Tensor x, str backend, {_STEPS}) -> Tensor", no_grad=True, rest=RowSteps)
 class NormRope(NamedTuple):
     x: Tensor
     backend: str  # "cpu" or "reference"
@@ -85,6 +71,7 @@ class NormRope(NamedTuple):
         return cpu_layer.pack_norm_rope(self.x, self.steps, out)
 
 
+@op(f"append_rows(Tensor(a!) cache, Tensor x, {_PLACES}, str backend, {_STEPS}) -> ()", rest=RowSteps)
 class AppendRows(NamedTuple):
     cache: Tensor
     x: Tensor

@@ -11,13 +11,9 @@ from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.backward import own_kernels
-from indexcache.ops.library import LIBRARY, batched, define
+from indexcache.ops.library import batched, op
 
-
-def register() -> None:
-    inputs = "Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink, str? backend"
-    define(f"attention_weights({inputs}) -> Tensor", AttentionWeights)
-    LIBRARY.impl("attention_weights", torch.library.fallthrough_kernel, "Autograd")
+_INPUTS = "Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
 
 
 def attention_weights(
@@ -41,6 +37,7 @@ def attention_weights(
     return torch.ops.indexcache.attention_weights.default(q.detach(), kv.detach(), indices, scale, sink, backend)
 
 
+@op(f"attention_weights({_INPUTS}, str? backend) -> Tensor", no_grad=True)
 class AttentionWeights(NamedTuple):
     q: Tensor
     kv: Tensor
