@@ -1,4 +1,4 @@
-"""The specification of the backward passes, and the fallback for a back end that has none: plain PyTorch, in fp32.
+"""The specification of the ops for training, and the fallback for a back end that has none: plain PyTorch, in fp32.
 
 Each tile's forward is recomputed, so memory stays bounded. Inputs are as interface.py promises, and are never paged.
 """
@@ -8,17 +8,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from indexcache.backends import reference
 from indexcache.backends.interface import Attention, Indexer
-from indexcache.backends.reference import attention_weights
-from indexcache.backends.tiles import (
-    KEY_TILE,
-    attention_elements,
-    gather_rows,
-    own_precision,
-    query_tiles,
-    scoring_elements,
-    spans,
-)
+from indexcache.backends.tiles import KEY_TILE, attention_elements, own_precision, query_tiles, scoring_elements, spans
 from indexcache.cache.keys import Keys
 
 
@@ -97,62 +89,62 @@ def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -
     q, keys = attention.q, attention.keys
     grad_q, grad_kv, grad_sink = q.new_zeros(q.shape), _zeros_like(keys.pages), grad_lse.new_zeros(q.shape[2])
     grad_v = grad_kv if attention.v is None else _zeros_like(attention.v)
-    if not keys.is_empty and attention.indices.numel():
-        for group in range(keys.groups):
-            heads = keys.heads_of(group, q.shape[2])
-            _add_attention_gradients(
-                attention.group(group),
-                grad_out[:, :, heads],
-                grad_lse[:, :, heads],
-                grad_q=grad_q[:, :, heads],
-                grad_kv=Keys(grad_kv).group(group).pages,
-                grad_sink=grad_sink[heads],
-                grad_v=Keys(grad_v).group(group).pages,
-            )
-    return AttentionGradients(
+    totals = AttentionGradients(
         q=grad_q,
         kv=grad_kv,
         sink=None if attention.sink is None else grad_sink,
         v=None if attention.v is None else grad_v,
     )
+    if keys.is_empty or not attention.indices.numel():
+        return totals
 
-
-def _add_attention_gradients(
-    attention: Attention,
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    *,
-    grad_q: Tensor,
-    grad_kv: Tensor,
-    grad_sink: Tensor,
-    grad_v: Tensor,
-) -> None:
-    """For one group."""
-    q, keys, indices, scale, sink, v = attention
     v_dim = grad_out.shape[-1]
+    for group in range(keys.groups):
+        heads, own = keys.heads_of(group, q.shape[2]), attention.group(group)
+        group_grad_kv, group_grad_v = (Keys(x).group(group).pages for x in (grad_kv, grad_v))
+        for batch, queries in query_tiles(q, attention_elements(own)):
+            tile, chosen = (batch, queries, heads), own.indices[batch, queries]
+            rows, valid = own.keys.gather(batch, chosen, torch.float32)
+            values = rows if own.v is None else own.values.gather(batch, chosen, torch.float32)[0]
+            q_tile, upstream = q[tile].float(), grad_out[tile].float()
+            softmax, lse = reference.attention_weights(q_tile, rows, valid, own.scale, None)
+            # A sink scales the whole softmax by the keys' share of the denominator.
+            share = torch.ones_like(lse) if own.sink is None else (lse - own.sink).sigmoid().where(lse.isfinite(), 0)
+            weights = softmax * share[..., None]
+
+            grad_weights = upstream @ values[..., :v_dim].mT
+            mean = (weights * grad_weights).sum(-1)
+            grad_sink[heads] -= (mean * (1 - share)).sum(0)
+            grad_logits = weights * (grad_weights - mean[..., None]) + softmax * grad_lse[tile][..., None]
+            grad_logits = grad_logits.mul_(own.scale).where(valid[:, None], 0)
+
+            grad_q[tile] = grad_logits @ rows
+            grad_rows, grad_values = grad_logits.mT @ q_tile, weights.mT @ upstream
+            if own.v is None:
+                grad_rows[..., :v_dim] += grad_values
+            else:
+                _scatter(group_grad_v[batch, :, :v_dim], chosen, valid, grad_values)
+            _scatter(group_grad_kv[batch], chosen, valid, grad_rows)
+    return totals
+
+
+def attention_weights(attention: Attention, out: Tensor) -> None:
+    """For `ops.teacher.attention_weights`."""
+    groups, is_shared = attention.keys.groups, out.dim() == 3
+    out.zero_()
+    for group in range(groups):
+        _add_heads(out if is_shared else out[:, :, group], attention.group(group))
+    out /= attention.q.shape[2] // (1 if is_shared else groups)
+
+
+@own_precision
+def _add_heads(total: Tensor, attention: Attention) -> None:
+    """Those of one group."""
+    q, keys, indices, scale, sink, _ = attention
     for batch, queries in query_tiles(q, attention_elements(attention)):
-        chosen = indices[batch, queries]
-        rows, valid = gather_rows(keys, batch, chosen, torch.float32)
-        values = rows if v is None else gather_rows(attention.values, batch, chosen, torch.float32)[0]
-        q_tile, upstream = q[batch, queries].float(), grad_out[batch, queries].float()
-        softmax, lse = attention_weights(q_tile, rows, valid, scale, None)
-        # A sink scales the whole softmax by the keys' share of the denominator.
-        share = torch.ones_like(lse) if sink is None else (lse - sink).sigmoid().where(lse.isfinite(), 0)
-        weights = softmax * share[..., None]
-
-        grad_weights = upstream @ values[..., :v_dim].mT
-        mean = (weights * grad_weights).sum(-1)
-        grad_sink -= (mean * (1 - share)).sum(0)
-        grad_logits = weights * (grad_weights - mean[..., None]) + softmax * grad_lse[batch, queries, :, None]
-        grad_logits = grad_logits.mul_(scale).where(valid[:, None], 0)
-
-        grad_q[batch, queries] = grad_logits @ rows
-        grad_rows, grad_values = grad_logits.mT @ q_tile, weights.mT @ upstream
-        if v is None:
-            grad_rows[..., :v_dim] += grad_values
-        else:
-            _scatter(grad_v[batch, :, :v_dim], chosen, valid, grad_values)
-        _scatter(grad_kv[batch], chosen, valid, grad_rows)
+        rows, valid = keys.gather(batch, indices[batch, queries], total.dtype)
+        weights, _ = reference.attention_weights(q[batch, queries].float(), rows, valid, scale, sink)
+        total[batch, queries] += weights.sum(1).where(valid, 0)
 
 
 def _scatter(total: Tensor, indices: Tensor, valid: Tensor, rows: Tensor) -> None:

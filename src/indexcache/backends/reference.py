@@ -4,24 +4,18 @@ Sums are taken in float64 and rounded once. A matrix product adds in an order th
 the thread count, which would show in fp32 but is about 2^-29 of an fp32 step here. MPS has no float64.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.backends.row_steps import RowSteps
-from indexcache.backends.tiles import (
-    KEY_TILE,
-    attention_elements,
-    gather_rows,
-    own_precision,
-    query_tiles,
-    request_tiles,
-    scoring_elements,
-    spans,
-)
+from indexcache.backends.tiles import KEY_TILE, attention_elements, own_precision, query_tiles, scoring_elements, spans
 from indexcache.cache import int8
+from indexcache.cache.keys import Keys
 
 
 def refusal(device: torch.device) -> str | None:
@@ -38,7 +32,7 @@ def summary(device: torch.device) -> str:
 
 def index_scores(indexer: Indexer, out: Tensor) -> None:
     score_tile = _int8_tile if indexer.int8 else _floating_tile
-    for batch, queries, request in request_tiles(indexer.q, indexer.keys, scoring_elements(indexer)):
+    for batch, queries, request in _request_tiles(indexer.q, indexer.keys, scoring_elements(indexer)):
         for columns in spans(indexer.columns, KEY_TILE):
             if indexer.candidates is None:
                 positions = torch.arange(columns.start, columns.stop, device=out.device)
@@ -51,7 +45,7 @@ def index_scores(indexer: Indexer, out: Tensor) -> None:
 
 def pooled_scores(pooling: Pooling, out: Tensor) -> None:
     q, keys = pooling.q, pooling.keys
-    for batch, queries, request in request_tiles(q, keys, q.shape[2] // keys.groups * keys.length):
+    for batch, queries, request in _request_tiles(q, keys, q.shape[2] // keys.groups * keys.length):
         out[batch, queries] = _pooled_tile(q[batch, queries], pooling, (batch, queries), request)
 
 
@@ -135,10 +129,10 @@ def _logits(q: Tensor, rows: Tensor, valid: Tensor, scale: float) -> Tensor:
 def _attend(out: Tensor, lse: Tensor, max_logits: Tensor | None, attention: Attention) -> None:
     """For one group."""
     q, keys, indices, scale, sink, v = attention
-    for batch, queries, request in request_tiles(q, keys, attention_elements(attention)):
+    for batch, queries, request in _request_tiles(q, keys, attention_elements(attention)):
         chosen = indices[batch, queries]
-        rows, valid = gather_rows(keys, request, chosen, _wide(q))
-        values = rows if v is None else gather_rows(attention.values, request, chosen, rows.dtype)[0]
+        rows, valid = keys.gather(request, chosen, _wide(q))
+        values = rows if v is None else attention.values.gather(request, chosen, rows.dtype)[0]
         weights, lse[batch, queries] = attention_weights(q[batch, queries].to(rows.dtype), rows, valid, scale, sink)
         out[batch, queries] = weights @ values[..., : out.shape[-1]]
         if max_logits is not None:
@@ -189,6 +183,19 @@ def _int8_tile(positions: Tensor, indexer: Indexer, rows: tuple[int, slice], req
         by_group.append(int8.group_scores(query, bias, keys.heads_of(group, q.shape[1]), codes, scales))
     scores = sum(by_group[1:], start=by_group[0])
     return (scores if bias is None else scores + bias.offset[:, None]).where(exists, math.nan)
+
+
+def _request_tiles(like: Tensor, keys: Keys, elements_per_query: int) -> Iterator[tuple[int, slice, int]]:
+    """As `query_tiles`, with runs that each belong to one request, and that request."""
+    for batch, queries in query_tiles(like, elements_per_query):
+        if keys.requests is None:
+            yield batch, queries, batch
+            continue
+        start = queries.start
+        for request, run in itertools.groupby(keys.requests[batch, queries].tolist()):
+            stop = start + len(list(run))
+            yield batch, slice(start, stop), request
+            start = stop
 
 
 def _visible(starts: Tensor | None, ends: Tensor | None, batch: int, queries: slice, positions: Tensor) -> Tensor:

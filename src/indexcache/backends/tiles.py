@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.interface import Attention, Indexer
-from indexcache.cache.keys import Keys
 
 TILE_ELEMENTS = 1 << 20  # in a tile's largest temporary, unless a single query needs more
 KEY_TILE = 1024
@@ -35,19 +34,6 @@ def row_blocks(like: Tensor, max_rows: int) -> Iterator[tuple[slice, slice]]:
     return itertools.product(spans(batch, max(1, max_rows // queries)), spans(queries, max(1, max_rows)))
 
 
-def request_tiles(like: Tensor, keys: Keys, elements_per_query: int) -> Iterator[tuple[int, slice, int]]:
-    """As `query_tiles`, with runs that each belong to one request, and that request."""
-    for batch, queries in query_tiles(like, elements_per_query):
-        if keys.requests is None:
-            yield batch, queries, batch
-            continue
-        start = queries.start
-        for request, run in itertools.groupby(keys.requests[batch, queries].tolist()):
-            stop = start + len(list(run))
-            yield batch, slice(start, stop), request
-            start = stop
-
-
 def scoring_elements(indexer: Indexer) -> int:
     """What each query adds to the temporaries of one group and KEY_TILE keys."""
     heads, head_dim = indexer.q.shape[2:]
@@ -61,12 +47,6 @@ def attention_elements(attention: Attention) -> int:
     heads, head_dim = attention.q.shape[2:]
     width = head_dim + (0 if attention.v is None else attention.v.shape[-1])
     return (attention.indices.shape[-1] + heads) * (heads + width)
-
-
-def gather_rows(kv: Keys, request: int, indices: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rows [T,K,D] that `indices` [T,K] name, with zeros for an invalid one, and which are valid."""
-    rows, valid = kv.read(request, indices)
-    return rows.to(dtype).masked_fill_(~valid[..., None], 0), valid
 
 
 def own_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -76,6 +76,11 @@ class Keys(NamedTuple):
         format = FORMATS[self.format]
         return format.decode(*(part[page, slot] for part in format.split(self.pages))), exists
 
+    def gather(self, request: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """As `read`, in `dtype` and with zeros for a row that does not exist."""
+        rows, exists = self.read(request, positions)
+        return rows.to(dtype).masked_fill_(~exists[..., None], 0), exists
+
     def read_int8(self, request: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `read`, with codes and scales in place of the rows."""
         page, slot, exists = self._locate(request, positions)

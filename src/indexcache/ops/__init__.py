@@ -196,9 +196,9 @@ def sparse_attention(
         v_dim = arguments.integer("v_dim", v_dim, least=1)
     scale, backend = arguments.real("scale", scale), arguments.backend(backend)
     call = q, kv, indices, scale, v_dim, sink, backend, table, requests, format, v
-    if can_skip_dispatcher(q, kv, indices, sink, table, requests, v, or_cuda=True):
-        return attention.SparseAttention(*call).run()
-    return _ops.sparse_attention.default(*call)
+    is_direct = can_skip_dispatcher(q, kv, indices, sink, table, requests, v, or_cuda=True)
+    out, lse = attention.SparseAttention(*call).run() if is_direct else _ops.sparse_attention.default(*call)
+    return out, lse
 
 
 def causal_ends(

@@ -43,35 +43,31 @@ class SparseAttention(NamedTuple):
     v_dim: int | None
     sink: Tensor | None
     backend: str | None
-    block_table: Tensor | None
-    requests: Tensor | None
-    format: str | None
+    block_table: Tensor | None = None
+    requests: Tensor | None = None
+    format: str | None = None
     v: Tensor | None = None
 
-    def allocate(self) -> tuple[Tensor, Tensor]:
+    def allocate(self) -> tuple[Tensor, ...]:
         q, keys = self.q, Keys(self.kv, self.block_table, self.requests, self.format)
         v_dim = shapes.check_attention(Attention(q, keys, self.indices, self.scale, self.sink, self.v), self.v_dim)
         heads = q.shape[:-1]
         out = shapes.new_output("the output for q and v", q, (*heads, v_dim), q.dtype)
         return out, q.new_empty(*heads, dtype=torch.float32)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        out, lse = self.allocate()
-        self.fill(out, lse)
-        return out, lse
-
-    def fill(self, out: Tensor, *per_head: Tensor) -> None:
-        """`per_head` is `lse`, and may go on with the largest logits."""
-        attention = self._for_backend()
-        kernels = backends.choose(self.backend, out.device, _work(attention))
+    def run(self) -> tuple[Tensor, ...]:
+        results, attention = self.allocate(), self.for_backend()
+        kernels = backends.choose(self.backend, self.q.device, _work(attention))
         if not self.indices.numel() or attention.keys.is_empty:
+            out, *per_head = results
             out.zero_()
             for result in per_head:
                 result.fill_(-math.inf)
         else:
-            kernels.sparse_attention(attention, *batched(out.dim() == 4, out, *per_head))
+            kernels.sparse_attention(attention, *batched(self.q.dim() == 4, *results))
+        return results
 
-    def _for_backend(self) -> Attention:
+    def for_backend(self) -> Attention:
         """Checked inputs in the shapes that interface.py promises."""
         has_batch = self.q.dim() == 4
         q, indices = batched(has_batch, self.q, self.indices)
@@ -83,26 +79,10 @@ class SparseAttention(NamedTuple):
 
 
 @op(f"attention_with_max_logits({_INPUTS}, SymInt v_dim, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", no_grad=True)
-class AttentionWithMaxLogits(NamedTuple):
-    q: Tensor
-    kv: Tensor
-    indices: Tensor
-    scale: float
-    v_dim: int
-    sink: Tensor | None
-    backend: str | None
-
-    def allocate(self) -> tuple[Tensor, Tensor, Tensor]:
-        out, lse = self._plain().allocate()
+class AttentionWithMaxLogits(SparseAttention):
+    def allocate(self) -> tuple[Tensor, ...]:
+        out, lse = super().allocate()
         return out, lse, torch.empty_like(lse)
-
-    def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        results = self.allocate()
-        self._plain().fill(*results)
-        return results
-
-    def _plain(self) -> SparseAttention:
-        return SparseAttention(*self, block_table=None, requests=None, format=None)
 
 
 def _work(attention: Attention) -> Work:

@@ -92,7 +92,7 @@ def _attention_backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> dict[st
     q, kv, indices, sink, v, out, lse = ctx.saved_tensors
     if any(counter._version != version for counter, version in ctx.versions):
         with torch.no_grad():
-            again = SparseAttention(q, kv, indices, ctx.scale, out.shape[-1], sink, ctx.backend, None, None, None, v)
+            again = SparseAttention(q, kv, indices, ctx.scale, out.shape[-1], sink, ctx.backend, v=v)
             out, lse = _ops.sparse_attention.default(*again)
     inputs = grad_out, grad_lse, q, kv, indices, ctx.scale, sink, out, lse, ctx.backend
     op = _ops.sparse_attention_backward

@@ -18,6 +18,7 @@ from indexcache.backends.interface import Attention, BuildError, Indexer
 from indexcache.backends.triton import backward_entry as triton_backward
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
+from indexcache.ops.attention import SparseAttention
 from indexcache.ops.library import batched, batched_or_none, op
 
 _KERNELS: dict[str, Kernels] = {"cpu": cpu_backward, "triton": triton_backward}
@@ -106,11 +107,9 @@ class AttentionBackward(NamedTuple):
         return grads if self.v is None or found.v is None else (*grads, _like(self.v, found.v))
 
     def _differentiate(self) -> AttentionGradients:
-        has_batch = self.q.dim() == 4
-        q, indices = batched(has_batch, self.q, self.indices)
-        keys = Keys(self.kv).normalised(q, has_batch)
-        v = None if self.v is None else Keys(self.v).normalised(q, has_batch).pages
-        attention = Attention(q, keys, indices.squeeze(2) if indices.dim() == 4 else indices, self.scale, self.sink, v)
+        forward = SparseAttention(self.q, self.kv, self.indices, self.scale, None, self.sink, self.backend, v=self.v)
+        attention, has_batch = forward.for_backend(), self.q.dim() == 4
+        q, keys, indices = attention.q, attention.keys, attention.indices
         grads = Outputs(*batched(has_batch, self.grad_out, self.grad_lse))
 
         width = max(q.shape[-1], grads.out.shape[-1])

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.backends import cpu_backward, teacher_reference
+from indexcache.backends import cpu_backward, gradients
 from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
+from indexcache.ops.attention import SparseAttention
 from indexcache.ops.backward import own_kernels
-from indexcache.ops.library import batched, op
+from indexcache.ops.library import op
 
 _INPUTS = "Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
 
@@ -51,13 +52,11 @@ class AttentionWeights(NamedTuple):
         return shapes.new_output("a weight for each index", self.q, tuple(self.indices.shape), torch.float32)
 
     def run(self) -> Tensor:
-        out, has_batch = self.allocate(), self.q.dim() == 4
-        q, indices, weights = batched(has_batch, self.q, self.indices, out)
-        if indices.dim() == 4:
-            indices, weights = indices.squeeze(2), weights.squeeze(2)
-        attention = Attention(q, Keys(self.kv).normalised(q, has_batch), indices, self.scale, self.sink)
-        kernels = own_kernels(self.backend, q.device, Work(("backward",), indices.shape[-1], q.shape[1]))
+        out = self.allocate()
+        attention = SparseAttention(self.q, self.kv, self.indices, self.scale, None, self.sink, None).for_backend()
+        kernels = own_kernels(self.backend, out.device, Work(("backward",), out.shape[-1], self.q.shape[-3]))
         if not out.numel() or attention.keys.is_empty:
             return out.zero_()
-        (cpu_backward if kernels is cpu_backward else teacher_reference).attention_weights(attention, weights)
+        weights = out.view(attention.indices.shape)
+        (cpu_backward if kernels is cpu_backward else gradients).attention_weights(attention, weights)
         return out
