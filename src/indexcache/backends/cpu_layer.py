@@ -49,8 +49,8 @@ def pack_norm_rope(x: Tensor, steps: RowSteps, out: Tensor) -> Packed:
     return _pack_rows(x, steps, out, starts=None, is_cache=False, offset=0)
 
 
-def pack_append_rows(cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor | None, offset: int) -> Packed:
-    return _pack_rows(x, steps, cache, starts, is_cache=True, offset=offset)
+def append_rows(cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor | None, offset: int) -> None:
+    _pack_rows(x, steps, cache, starts, is_cache=True, offset=offset)()
 
 
 def reads_in_place(weight: QuantizedWeight) -> bool:

@@ -88,13 +88,10 @@ class Linear(NamedTuple):
         out = self.allocate()
         x, weight, bias, backend = self
         if backends.choose(backend, x.device, _WORK) is cpu:
-            self.pack(out)()
+            cpu_layer.pack_linear(x, weight, bias, out)()
         else:
             reference.linear(x, weight, bias, out)
         return out
-
-    def pack(self, out: Tensor) -> cpu_layer.Packed:
-        return cpu_layer.pack_linear(self.x, self.weight, self.bias, out)
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from indexcache.backends import cpu_layer
 from indexcache.backends.gates import Work
 from indexcache.backends.row_steps import RowSteps
 from indexcache.ops.library import can_skip_dispatcher, kernels_may_serve
@@ -36,12 +37,11 @@ class Prepared:
             call()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._add(Linear(x, weight, bias, "cpu"))
+        out = Linear(x, weight, bias, "cpu").allocate()
+        self._calls.append(cpu_layer.pack_linear(x, weight, bias, out))
+        return out
 
     def norm_rope(self, x: Tensor, steps: RowSteps) -> Tensor:
-        return self._add(NormRope(x, "cpu", steps))
-
-    def _add(self, op: Linear | NormRope) -> Tensor:
-        out = op.allocate()
-        self._calls.append(op.pack(out))
+        out = NormRope(x, "cpu", steps).allocate()
+        self._calls.append(cpu_layer.pack_norm_rope(x, steps, out))
         return out

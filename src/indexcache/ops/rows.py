@@ -64,11 +64,8 @@ class NormRope(NamedTuple):
         out = self.allocate()
         if backends.choose(self.backend, out.device, _WORK) is not cpu:
             return out.copy_(self.steps.apply(self.x))
-        self.pack(out)()
+        cpu_layer.pack_norm_rope(self.x, self.steps, out)()
         return out
-
-    def pack(self, out: Tensor) -> cpu_layer.Packed:
-        return cpu_layer.pack_norm_rope(self.x, self.steps, out)
 
 
 @op(f"append_rows(Tensor(a!) cache, Tensor x, {_PLACES}, str backend, {_STEPS}) -> ()", rest=RowSteps)
@@ -97,13 +94,10 @@ class AppendRows(NamedTuple):
     def run(self) -> None:
         self.allocate()
         if backends.choose(self.backend, self.x.device, _WORK) is cpu:
-            self.pack()()
+            cpu_layer.append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
             torch.autograd.graph.increment_version(self.cache)
         else:
             reference.append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
-
-    def pack(self) -> cpu_layer.Packed:
-        return cpu_layer.pack_append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
 
 
 def _misfit(x: Tensor, steps: RowSteps) -> str | None:
