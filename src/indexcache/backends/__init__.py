@@ -11,7 +11,7 @@ from indexcache.cache.numbers import E4M3
 
 _BACKENDS: dict[str, Backend] = {"cpu": cpu, "triton": triton, "metal": metal, "reference": reference}
 NAMES = tuple(_BACKENDS)  # in order of preference
-_UNNAMED = {
+UNNAMED = {  # for a call that names no back end
     **_BACKENDS,
     "triton": cast(Backend, fallback.WithFallback("triton", triton, "cuda")),
     "metal": cast(Backend, fallback.WithFallback("metal", metal, "mps")),
@@ -27,12 +27,7 @@ def choose(name: str | None, device: torch.device, work: Work | None = None) -> 
     name = automatic(device, work)
     if name == "reference":
         fallback.warn_once(device.type, "; ".join(f"{x}: {refusal(x, device, work)}" for x in NAMES[:-1]))
-    return _UNNAMED[name]
-
-
-def unnamed(name: str) -> Backend:
-    """What `automatic` chose."""
-    return _UNNAMED[name]
+    return UNNAMED[name]
 
 
 def automatic(device: torch.device, work: Work | None = None) -> str:
@@ -44,7 +39,7 @@ def automatic(device: torch.device, work: Work | None = None) -> str:
 
 def with_readable_queries(backend: Backend, indexer: Indexer) -> Indexer:
     """Only Triton multiplies e4m3 queries as they are. In bf16 they have the same values."""
-    if indexer.q.dtype != torch.float8_e4m3fn or backend in (triton, _UNNAMED["triton"]):
+    if indexer.q.dtype != torch.float8_e4m3fn or backend in (triton, UNNAMED["triton"]):
         return indexer
     return indexer._replace(q=E4M3.decode(indexer.q.view(torch.uint8)).bfloat16())
 

@@ -1,4 +1,4 @@
-"""The C++ back end: packs each op's arguments as csrc/ops.h declares them."""
+"""The C++ back end: packs each op's arguments as csrc/ops.h and csrc/layer_ops.h declare them."""
 
 import contextlib
 import os
@@ -75,7 +75,9 @@ def index_scores(indexer: Indexer, out: Tensor) -> None:
 
 def pooled_scores(pooling: Pooling, out: Tensor) -> None:
     q, keys, scale, starts, ends = pooling
-    native.call("pooled_scores", native.describe(q, starts, ends, out) + describe_keys(keys) + struct.pack("=d", scale))
+    native.call(
+        "pooled_scores", native.describe(q, starts, ends, out) + _describe_keys(keys) + struct.pack("=d", scale)
+    )
 
 
 def topk(
@@ -107,9 +109,22 @@ def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits:
     sink = None if sink is None else sink.float()
     result = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
     tensors = native.describe(q, indices, sink, result, lse, v, max_logits)
-    native.call("sparse_attention", tensors + describe_keys(kv) + struct.pack("=d", scale))
+    native.call("sparse_attention", tensors + _describe_keys(kv) + struct.pack("=d", scale))
     if result is not out:
         out.copy_(result)
+
+
+def write_cache(pages: Tensor, slots: Tensor, rows: Tensor, format: str | None, ue8m0: bool) -> None:
+    """Stores `rows` [N,D] or [N,G,D] at `slots` [N], but for those that are out of range."""
+    if rows.untyped_storage().data_ptr() == pages.untyped_storage().data_ptr():
+        rows = rows.clone()  # or one row's write could change a later row
+    keys = _describe_keys(Keys(pages, format=format))
+    native.call("write_cache", native.describe(slots, rows) + keys + struct.pack("=q", ue8m0))
+
+
+def hadamard(x: Tensor, out: Tensor) -> None:
+    """`x` is [N,D]."""
+    native.call("hadamard", native.describe(x, out) + struct.pack("=d", x.shape[1] ** -0.5))
 
 
 def peak_flops(operand_bytes: int, rounds: int) -> int:
@@ -119,11 +134,11 @@ def peak_flops(operand_bytes: int, rounds: int) -> int:
     return 2 * int(counts.sum())
 
 
-def describe_keys(keys: Keys) -> bytes:
+def _describe_keys(keys: Keys) -> bytes:
     number = 0 if keys.format is None else FORMATS[keys.format].number
     return native.describe(*keys[:3]) + struct.pack("=qqq", number, keys.head_dim, keys.scale_bytes)
 
 
 def _describe_indexer(indexer: Indexer) -> bytes:
     q, keys, weights, starts, ends, int8, bias, candidates = indexer
-    return native.describe(q, weights, starts, ends, bias, candidates) + describe_keys(keys) + struct.pack("=q", int8)
+    return native.describe(q, weights, starts, ends, bias, candidates) + _describe_keys(keys) + struct.pack("=q", int8)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from indexcache.backends import cpu, native
+from indexcache.backends import native
 from indexcache.backends.row_steps import RowSteps
-from indexcache.cache.keys import Keys
 from indexcache.cache.weights import QuantizedWeight
 
 # ic::Number in csrc/layer_kernels.h
@@ -66,19 +65,6 @@ def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ou
 
 def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
     native.call("dequantize", native.describe(out) + _describe_matrix(weight))
-
-
-def write_cache(pages: Tensor, slots: Tensor, rows: Tensor, format: str | None, ue8m0: bool) -> None:
-    """Stores `rows` [N,D] or [N,G,D] at `slots` [N], but for those that are out of range."""
-    if rows.untyped_storage().data_ptr() == pages.untyped_storage().data_ptr():
-        rows = rows.clone()  # or one row's write could change a later row
-    keys = cpu.describe_keys(Keys(pages, format=format))
-    native.call("write_cache", native.describe(slots, rows) + keys + struct.pack("=q", ue8m0))
-
-
-def hadamard(x: Tensor, out: Tensor) -> None:
-    """`x` is [N,D]."""
-    native.call("hadamard", native.describe(x, out) + struct.pack("=d", x.shape[1] ** -0.5))
 
 
 def _pack_rows(x: Tensor, steps: RowSteps, out: Tensor, starts: Tensor | None, is_cache: bool, offset: int) -> Packed:

@@ -2,29 +2,10 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 from indexcache.backends import reference
 from indexcache.backends.interface import BuildError
-from indexcache.cache import keys
-
-
-def _hadamard(x: Tensor, out: Tensor) -> None:
-    out.copy_(reference.hadamard(x))
-
-
-_STAND_INS: dict[str, Callable[..., None]] = {
-    "index_scores": reference.index_scores,
-    "pooled_scores": reference.pooled_scores,
-    "topk": reference.topk,
-    "select": reference.select,
-    "sparse_attention": reference.sparse_attention,
-    "write_cache": keys.write,
-    "hadamard": _hadamard,
-}
 
 
 class WithFallback:
@@ -34,15 +15,12 @@ class WithFallback:
         self.name, self.backend, self.device_type = name, backend, device_type
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute not in _STAND_INS:
-            return getattr(self.backend, attribute)
-
-        def run(*arguments: Any) -> None:
+        def run(*arguments: Any) -> Any:
             try:
-                getattr(self.backend, attribute)(*arguments)
+                return getattr(self.backend, attribute)(*arguments)
             except BuildError as error:
                 warn_once(self.device_type, f"{self.name}: {error}")
-                _STAND_INS[attribute](*arguments)
+                return getattr(reference, attribute)(*arguments)
 
         setattr(self, attribute, run)
         return run

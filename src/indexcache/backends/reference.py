@@ -15,7 +15,9 @@ from indexcache.backends.interface import Attention, Indexer, Pooling
 from indexcache.backends.row_steps import RowSteps
 from indexcache.backends.tiles import KEY_TILE, attention_elements, own_precision, query_tiles, scoring_elements, spans
 from indexcache.cache import int8
-from indexcache.cache.keys import Keys
+from indexcache.cache.keys import Keys, write
+
+write_cache = write
 
 
 def refusal(device: torch.device) -> str | None:
@@ -91,7 +93,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         out[..., rows] = sums if bias is None else sums + bias[rows]
 
 
-def hadamard(x: Tensor) -> Tensor:
+def hadamard(x: Tensor, out: Tensor) -> None:
+    out.copy_(times_hadamard(x))
+
+
+def times_hadamard(x: Tensor) -> Tensor:
     """Its sums have a fixed order, unlike a matrix product's, so every device gives the same bits."""
     head_dim, wide, half = x.shape[-1], x.float(), 1
     while half < head_dim:

@@ -54,7 +54,7 @@ def floating_rows_are_rounded_as_torch_rounds_them(run: Target) -> None:
 def hadamard_has_the_bits_of_the_specification(run: Target) -> None:
     for rng in run.trials(16):
         x = _hard_rows(rng, 6, 2 ** rng.randrange(10)).unflatten(0, (2, 3)).to(rng.choice(FLOATS))
-        expect(hadamard(run.place(scrambled(x, rng))).cpu(), reference.hadamard(x))
+        expect(hadamard(run.place(scrambled(x, rng))).cpu(), reference.times_hadamard(x))
 
 
 @case

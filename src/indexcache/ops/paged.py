@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache import backends
-from indexcache.backends import cpu_layer, reference
+from indexcache.backends import reference
 from indexcache.backends.gates import Work
-from indexcache.cache import keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.library import can_skip_dispatcher, is_inference, op
 
@@ -74,7 +73,7 @@ def hadamard(x: Tensor) -> Tensor:
     arguments.tensors(x=x)
     shapes.check_hadamard(x)
     if not is_inference(x):
-        return reference.hadamard(x)
+        return reference.times_hadamard(x)
     return Hadamard(x).run() if can_skip_dispatcher(x, or_cuda=True) else torch.ops.indexcache.hadamard.default(x)
 
 
@@ -122,11 +121,8 @@ class WriteCache(NamedTuple):
             return
         if slots.dim() != 1:
             slots, values = slots.reshape(-1), values.reshape(slots.numel(), *values.shape[slots.dim() :])
-        if kernels := _kernels(pages.device, "write_cache", values, format):
-            kernels.write_cache(pages, slots, values, format, ue8m0)
-            torch.autograd.graph.increment_version(pages)
-        else:
-            keys.write(pages, slots, values, format, ue8m0)
+        _kernels(pages.device, "write_cache", values, format).write_cache(pages, slots, values, format, ue8m0)
+        torch.autograd.graph.increment_version(pages)
 
 
 @op("hadamard(Tensor x) -> Tensor", no_grad=True)  # torch serves the calls that need a gradient
@@ -140,9 +136,8 @@ class Hadamard(NamedTuple):
     def run(self) -> Tensor:
         x, out = self.x, self.allocate()
         kernels = _kernels(x.device, "hadamard", x)
-        if kernels is None or not x.numel():
-            return out.copy_(reference.hadamard(x))
-        kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
+        if x.numel():
+            kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
         return out
 
 
@@ -152,13 +147,10 @@ class _CacheKernels(Protocol):
     def hadamard(self, x: Tensor, out: Tensor, /) -> None: ...
 
 
-def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels | None:
-    """Those of the back end that has a kernel for `step`. Torch's ops serve where none has."""
+def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels:
+    """Those of the back end that has a kernel for `step`. The reference serves where none has, and without a warning."""
     work = Work((step,), row_bytes=4 * rows.shape[-1], format=format)
-    name = backends.automatic(device, work)
-    if name == "reference":
-        return None
-    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.unnamed(name))
+    return cast(_CacheKernels, backends.UNNAMED[backends.automatic(device, work)])
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
