@@ -9,28 +9,16 @@ from typing import NamedTuple
 
 DISABLE_VARIABLE = "INDEXCACHE_DISABLE"
 
-# For each back end and step, the kernels that can do it. One is enough.
-KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
-    "cpu": {
-        "scores": ("cpu.scores",),
-        "topk": ("cpu.topk",),
-        "attention": ("cpu.attention",),
-        "linear": ("cpu.linear",),
-        "write_cache": ("cpu.write_cache",),
-        "hadamard": ("cpu.hadamard",),
-        "layer": ("cpu.layer",),
-        "backward": ("cpu.backward",),
-    },
-    "triton": {
-        "scores": ("triton.scores",),
-        "topk": ("triton.topk_row", "triton.topk_split"),
-        "attention": ("triton.attention",),
-        "write_cache": ("triton.write_cache",),
-        "hadamard": ("triton.hadamard",),
-        "backward": ("triton.backward",),
-    },
-    "metal": {"scores": ("metal.scores",), "topk": ("metal.topk",), "attention": ("metal.attention",)},
+_STEPS = {
+    "cpu": ("scores", "topk", "attention", "linear", "write_cache", "hadamard", "layer", "backward"),
+    "triton": ("scores", "topk", "attention", "write_cache", "hadamard", "backward"),
+    "metal": ("scores", "topk", "attention"),
 }
+# For each back end and step, the kernels that can do it. One is enough. Most steps have one, such as "cpu.scores".
+KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
+    backend: {step: (f"{backend}.{step}",) for step in steps} for backend, steps in _STEPS.items()
+}
+KERNELS["triton"]["topk"] = "triton.topk_row", "triton.topk_split"
 _ALL = [kernel for steps in KERNELS.values() for kernels in steps.values() for kernel in kernels]
 
 

@@ -7,7 +7,6 @@ queries as fp32, so those count towards `scratch_bytes` too.
 import math
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor
 
 from indexcache.backends.interface import Indexer, Pooling
@@ -17,11 +16,8 @@ from indexcache.backends.tiles import row_blocks
 # the call may change the number, since it fixes the order of each head's sum.
 POOLING_LANES = 64
 
-Score = Callable[[Indexer, Tensor], None]
-Topk = Callable[[Tensor, Tensor | None, Tensor | None, bool, int, Tensor], None]  # as Backend.topk
 
-
-def fill_scores(score: Score, indexer: Indexer, out: Tensor, scratch_bytes: int) -> None:
+def fill_scores(score: Callable[[Indexer, Tensor], None], indexer: Indexer, out: Tensor, scratch_bytes: int) -> None:
     if indexer.candidates is None and (indexer.starts is not None or indexer.ends is not None):
         out.fill_(-math.inf)
     for part, scores in _blocks(indexer, out, scratch_bytes // _query_bytes(indexer)):
@@ -42,20 +38,6 @@ def fill_pooled_scores(
     out.fill_(-math.inf)
     for part, scores in _blocks(indexer, out, scratch_bytes // row_bytes):
         pool(part, scale, scores)
-
-
-def select_in_blocks(
-    score: Score, topk: Topk, indexer: Indexer, best_first: bool, offset: int, out: Tensor, scratch_bytes: int
-) -> None:
-    for part, chosen in selection_blocks(indexer, indexer.columns, out, scratch_bytes):
-        scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
-        score(part, scores)
-        if part.candidates is None:
-            topk(scores, part.starts, part.ends, best_first, offset, chosen)
-        else:
-            topk(scores, None, None, best_first, 0, chosen)  # places in the list, whose scores know the bounds
-            columns = part.candidates.gather(-1, chosen.clamp_min(0).long())
-            chosen.copy_((columns + offset).where(chosen >= 0, -1))
 
 
 def selection_blocks(

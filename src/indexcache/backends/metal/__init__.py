@@ -72,7 +72,15 @@ def topk(
 
 
 def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None:
-    scoring_blocks.select_in_blocks(_score, topk, indexer, best_first, offset, out, SCRATCH_BYTES)
+    for part, chosen in scoring_blocks.selection_blocks(indexer, indexer.columns, out, SCRATCH_BYTES):
+        scores = out.new_empty((*chosen.shape[:2], indexer.columns), dtype=torch.float32)
+        _score(part, scores)
+        if part.candidates is None:
+            topk(scores, part.starts, part.ends, best_first, offset, chosen)
+        else:
+            topk(scores, None, None, best_first, 0, chosen)  # places in the list, whose scores know the bounds
+            columns = part.candidates.gather(-1, chosen.clamp_min(0).long())
+            chosen.copy_((columns + offset).where(chosen >= 0, -1))
 
 
 def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits: Tensor | None = None) -> None:
