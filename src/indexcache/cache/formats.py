@@ -106,16 +106,14 @@ def _decode_mla(data: Tensor, _: Tensor) -> Tensor:
 
 def _encode_v4(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     codes, scales = _to_e4m3(values[..., :-_ROTARY], 64, ue8m0=True)
-    return torch.cat([codes, _as_bytes(values[..., -_ROTARY:].bfloat16())], -1), functional.pad(
-        encode_ue8m0(scales), (0, 1)
-    )
+    data = torch.cat([codes, _as_bytes(values[..., -_ROTARY:].bfloat16())], -1)
+    return data, functional.pad(encode_ue8m0(scales), (0, 1))
 
 
 def _decode_v4(data: Tensor, scales: Tensor) -> Tensor:
     codes, rotary = data.split([448, 2 * _ROTARY], -1)
-    return torch.cat(
-        [_scaled(E4M3.decode(codes), decode_ue8m0(scales[..., :7])), as_floats(rotary, torch.bfloat16)], -1
-    )
+    values = _scaled(E4M3.decode(codes), decode_ue8m0(scales[..., :7]))
+    return torch.cat([values, as_floats(rotary, torch.bfloat16)], -1)
 
 
 def _encode_v41(values: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from indexcache.cache.numbers import E2M1, E4M3, decode_ue8m0
+from indexcache.cache.numbers import E2M1, E4M3, Minifloat, decode_ue8m0, divide
 
 Number = Literal["e4m3", "int8", "int4", "e2m1"]
 ScaleNumber = Literal["e4m3", "ue8m0"]
@@ -55,20 +55,19 @@ class QuantizedWeight(NamedTuple):
         if self.number == "int8":
             return self.codes.view(torch.int8).float()
         if self.number == "e4m3":
-            return _look_up(E4M3.decode(self._every_code(256)), self.codes)
+            return _look_up(E4M3, self.codes)
         halves = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
-        return halves.float() - 8 if self.number == "int4" else _look_up(E2M1.decode(self._every_code(16)), halves)
+        return halves.float() - 8 if self.number == "int4" else _look_up(E2M1, halves)
 
     def _decode_scales(self) -> Tensor:
         if self.scale_number is None:
             scales = self.scales.float()
         else:
             scales = decode_ue8m0(self.scales) if self.scale_number == "ue8m0" else E4M3.decode(self.scales)
-        return scales / torch.full_like(scales, self.divisor)
-
-    def _every_code(self, count: int) -> Tensor:
-        return torch.arange(count, device=self.codes.device)
+        return divide(scales, self.divisor)
 
 
-def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+def _look_up(number: Minifloat, codes: Tensor) -> Tensor:
+    count = 2 ** (1 + number.exponent_bits + number.mantissa_bits)
+    table = number.decode(torch.arange(count, device=codes.device))
     return table.index_select(0, codes.flatten().int()).view(codes.shape)

@@ -54,9 +54,8 @@ def assert_same_selection(
         keys = k[row[:-1]][columns.to(k.device)].detach().cpu()[None]
         scores, margins = (x[0, 0] for x in formulas.scores(own_q, keys, own_weights, own_bias))
         for name, chosen in (("actual", mine), ("expected", other)):
-            _check_boundary(
-                f"row {list(row)} of {name}", columns, torch.isin(columns, chosen), scores, margins + atol / 2
-            )
+            is_chosen = torch.isin(columns, chosen)
+            _check_boundary(f"row {list(row)} of {name}", columns, is_chosen, scores, margins + atol / 2)
         swapped += len(columns) - len(mine)
     return swapped
 

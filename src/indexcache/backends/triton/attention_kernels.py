@@ -139,10 +139,8 @@ def combine(
     blocks: tl.constexpr = (V_DIM + WIDTH - 1) // WIDTH
     head_blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     first, program = tl.program_id(0) % blocks * WIDTH, tl.program_id(0) // blocks
-    heads, which = (
-        program % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS),
-        (program // head_blocks).to(tl.int64),
-    )
+    heads = program % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    which = (program // head_blocks).to(tl.int64)
     group, first_tile = which % GROUPS, which * tiles
     places, weights = places + first_tile * KEYS, weights + first_tile * (KEYS * SLOTS) + heads
     sums = sums + first_tile * (2 * SLOTS) + heads

@@ -33,16 +33,9 @@ def index_scores(architecture: str, grad: Tensor, scores: Tensor, indexer: Index
         upstream = lists.padded(grad[rows][:, None], torch.float32, 0)
         weighted = Weighted(lists.new_weights(), layout.as_heads(q[rows]))
         parts = weights.new_zeros(2, lists.readers, lists.tiles, layout.heads)
-        inputs = (
-            weighted.heads,
-            strided(keys[sample]),
-            lists.positions,
-            lists.stops,
-            upstream,
-            weights[rows],
-            bias[rows],
-        )
-        plan.launch(lists.weighing_programs, q, *inputs, weighted.weights, parts[0], parts[1], lists.tiles)
+        inputs = weighted.heads, strided(keys[sample])
+        constants = lists.positions, lists.stops, upstream, weights[rows], bias[rows]
+        plan.launch(lists.weighing_programs, q, *inputs, *constants, weighted.weights, parts[0], parts[1], lists.tiles)
 
         per_head[:, sample, run] = parts.sum(2).view(2, -1, heads)
         lists.sum_rows(weighted.weights, keys[sample], grad_q[rows])

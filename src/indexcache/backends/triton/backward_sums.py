@@ -152,8 +152,7 @@ def _add_heads(
 ):
     for block in range(0, PITCH, BLOCK_HEADS):
         members = block + tl.arange(0, BLOCK_HEADS)
-        own = load_columns(
-            heads + (reader * HEADS + members) * COLUMNS, members < HEADS, 1, first, sums.shape[1], COLUMNS
-        )
+        rows = heads + (reader * HEADS + members) * COLUMNS
+        own = load_columns(rows, members < HEADS, 1, first, sums.shape[1], COLUMNS)
         sums = dot(tl.load(weights + entries[:, None] * PITCH + members), own, sums)
     return sums

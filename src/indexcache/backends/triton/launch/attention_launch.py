@@ -114,13 +114,7 @@ def _plans(
         logits, values, few_values = tiles.fp32, tiles.fp32._replace(keys=tiles.fp32.keys // 2), None
     block_heads = min(logits.heads, power_of_two(group_heads, minimum=8))
     slots = math.ceil(group_heads / block_heads) * block_heads
-    shared: dict[str, Any] = {
-        "fuse": False,
-        "HEADS": group_heads,
-        "SLOTS": slots,
-        "GROUPS": layout.groups,
-        "KEYS": logits.keys,
-    }
+    shared: dict[str, Any] = {"HEADS": group_heads, "SLOTS": slots, "GROUPS": layout.groups, "KEYS": logits.keys}
     rows: dict[str, Any] = {
         "HEAD_DIM": head_dim,
         "FORMAT": layout.format,
@@ -133,25 +127,26 @@ def _plans(
         heads = min(tile.heads, block_heads)
         # What fewer heads leave of the registers goes to more columns, for which the weights are read only once.
         width = min(tile.columns * min(2, tile.heads // heads), _MAX_COLUMNS, power_of_two(v_dim, minimum=64))
-        own: dict[str, Any] = {
-            "V_DIM": v_dim,
-            "STEP": min(values.keys, logits.keys),
-            "BLOCK_HEADS": heads,
-            "WIDTH": width,
-        }
-        warps = _warps(tile, rows=width)
         plan = Plan(
             attention_kernels.combine,
             architecture,
-            warps=warps,
+            warps=_warps(tile, rows=width),
             stages=tile.stages,
+            fuse=False,
+            V_DIM=v_dim,
+            STEP=min(values.keys, logits.keys),
+            BLOCK_HEADS=heads,
+            WIDTH=width,
             STAGES=tile.stages,
             **shared,
-            **own,
         )
         return _Combining(plan, math.ceil(group_heads / heads) * math.ceil(v_dim / width))
 
-    own: dict[str, Any] = {"BLOCK_HEADS": block_heads, "WIDTH": min(logits.columns, power_of_two(head_dim))}
+    own: dict[str, Any] = {
+        "fuse": False,
+        "BLOCK_HEADS": block_heads,
+        "WIDTH": min(logits.columns, power_of_two(head_dim)),
+    }
     warps = _warps(logits, rows=logits.keys)
     return _Plans(
         decode_cache=Plan(attention_kernels.decode_cache, architecture, warps=4, KEYS=_DECODED_TOGETHER, **rows),

@@ -40,9 +40,8 @@ def quantise_queries(architecture: str, q: Tensor, weights: Tensor, bias: Tensor
     codes = q.new_empty(batch, queries, heads, head_dim, dtype=torch.int8)
     weight_codes = q.new_empty(batch, queries, heads, dtype=torch.int32)
     scales = q.new_empty(batch * queries, dtype=torch.float32)
-    steps, offsets = (
-        (None, None) if bias is None else (scales.new_empty(batch, queries, heads), torch.empty_like(scales))
-    )
+    steps = None if bias is None else scales.new_empty(batch, queries, heads)
+    offsets = None if bias is None else torch.empty_like(scales)
     inputs, outputs = (strided(q), strided(weights), strided(bias)), (codes, weight_codes, scales, steps, offsets)
     _quantising(architecture, heads, head_dim).launch(batch * queries, q, *inputs, *outputs, queries)
     return strided(codes), strided(weight_codes), strided(steps), scales, offsets

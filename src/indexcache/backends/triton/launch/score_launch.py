@@ -121,11 +121,8 @@ def _plan(
         tile = tile._replace(columns=tile.columns // 2)  # or the exponentials would spill registers
     stages = tile.stages if head_dim <= tile.columns or is_grouped else 1
     if not is_grouped:
-        kernel, max_queries, block_heads = (
-            score_kernels.score,
-            score_kernels.MAX_QUERIES.value,
-            min(tile.heads, power_of_two(heads)),
-        )
+        block_heads = min(tile.heads, power_of_two(heads))
+        kernel, max_queries = score_kernels.score, score_kernels.MAX_QUERIES.value
         constants = {"FORMAT": format, "SCALE_BYTES": scale_bytes, "HAS_FP8": tiles.has_fp8, "STAGES": stages}
     else:
         block_heads = min(tile.heads, power_of_two(heads // groups, minimum=1))

@@ -14,11 +14,8 @@ from indexcache.backends.triton.runtime import Plan, growing_rows, strided
 from indexcache.backends.triton.tile_sizes import tiles_for
 
 _MIN_PIECE = 2048
-_LIST, _LIST_STRIDE, _MAX_PIECES = (
-    topk_kernels.LIST.value,
-    topk_kernels.LIST_STRIDE.value,
-    topk_kernels.MAX_PIECES.value,
-)
+_LIST, _LIST_STRIDE = topk_kernels.LIST.value, topk_kernels.LIST_STRIDE.value
+_MAX_PIECES = topk_kernels.MAX_PIECES.value
 _NO_LABELS = None, 0, 0
 
 
@@ -80,11 +77,8 @@ def _select(
     """`labels` is as `scores`, and holds what stands for each column in the result."""
     (batch, queries, keys), k = scores.shape, out.shape[-1]
     rows, source, names = batch * queries, growing_rows(scores), _NO_LABELS if labels is None else growing_rows(labels)
-    plan, inputs, sizes = (
-        _selecting(architecture),
-        (strided(starts), strided(ends), scratch),
-        (queries, keys, pieces, k),
-    )
+    plan = _selecting(architecture)
+    inputs, sizes = (strided(starts), strided(ends), scratch), (queries, keys, pieces, k)
     if not best_first:
         plan.launch(rows * pieces, out, *source, *names, *inputs, out, *sizes, offset)
         return
