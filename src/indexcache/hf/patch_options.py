@@ -20,7 +20,7 @@ def checked_options(
     local_tokens: int | None = None,
 ) -> Options:
     config, family = layout.config, layout.family
-    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    backend, int8 = arguments.choice("backend", backend), arguments.flag("int8", int8)
     if family.is_dense:
         if top_k in (None, family.config_top_k(config)):
             top_k = family.config_top_k(config)

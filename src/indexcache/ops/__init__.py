@@ -74,7 +74,7 @@ def index_scores(
     if candidates is not None:
         arguments.tensors(candidates=candidates)
     starts, ends = arguments.bounds(starts, ends, q)
-    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    backend, int8 = arguments.choice("backend", backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, backend, table, requests, format, int8, bias, candidates
     if can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True):
         return indexer_ops.IndexScores(*call).run()
@@ -108,7 +108,7 @@ def topk(
     selection = arguments.selection(top_k, order, offset)
     if out is not None:
         arguments.out(out, (*scores.shape[:-1], top_k), scores)
-    call = scores, starts, ends, *selection, arguments.backend(backend)
+    call = scores, starts, ends, *selection, arguments.choice("backend", backend)
     is_direct = can_skip_dispatcher(scores, starts, ends, or_cuda=True)
     indices = indexer_ops.Topk(*call).run() if is_direct else _ops.topk.default(*call)
     return indices if out is None else out.copy_(indices)
@@ -150,7 +150,7 @@ def select(
     selection = arguments.selection(top_k, order, offset)
     if out is not None:
         arguments.out(out, (*q.shape[:-2], top_k), q)
-    backend, int8 = arguments.backend(backend), arguments.flag("int8", int8)
+    backend, int8 = arguments.choice("backend", backend), arguments.flag("int8", int8)
     call = q, k, weights, starts, ends, *selection, backend, table, requests, format, int8, bias, candidates
     is_direct = can_skip_dispatcher(q, k, weights, starts, ends, table, requests, bias, candidates, or_cuda=True)
     indices = indexer_ops.Select(*call).run() if is_direct else _ops.select.default(*call)
@@ -194,7 +194,7 @@ def sparse_attention(
         arguments.differentiable(sink=sink)
     if v_dim is not None:
         v_dim = arguments.integer("v_dim", v_dim, least=1)
-    scale, backend = arguments.real("scale", scale), arguments.backend(backend)
+    scale, backend = arguments.real("scale", scale), arguments.choice("backend", backend)
     call = q, kv, indices, scale, v_dim, sink, backend, table, requests, format, v
     is_direct = can_skip_dispatcher(q, kv, indices, sink, table, requests, v, or_cuda=True)
     out, lse = attention.SparseAttention(*call).run() if is_direct else _ops.sparse_attention.default(*call)

@@ -91,10 +91,10 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def backend(name: Any) -> str | None:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"backend must be a name or None, not {type(name).__name__}")
-    return name
+def choice(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a name or None, not {type(value).__name__}")
+    return value
 
 
 def bounds(starts: Any, ends: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -30,8 +30,9 @@ def with_max_logits(
     """The `out` and `lse` of `sparse_attention`, and each head's largest logit or -inf. None has a gradient."""
     arguments.differentiable(q=q, kv=kv, **({} if sink is None else {"sink": sink}))
     arguments.tensors(indices=indices)
-    options = arguments.real("scale", scale), arguments.integer("v_dim", v_dim, least=1), sink
-    return torch.ops.indexcache.attention_with_max_logits.default(q, kv, indices, *options, arguments.backend(backend))
+    scale, v_dim = arguments.real("scale", scale), arguments.integer("v_dim", v_dim, least=1)
+    call = q, kv, indices, scale, v_dim, sink, arguments.choice("backend", backend)
+    return torch.ops.indexcache.attention_with_max_logits.default(*call)
 
 
 @op(f"sparse_attention({_INPUTS}, SymInt? v_dim, {_OPTIONS}, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)")

@@ -75,9 +75,8 @@ def _save_attention(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor,
     # The caller may change the outputs in place. Autograd would refuse that, so they are saved without its check.
     is_eager = type(outputs[0]) is Tensor and not torch._C._are_functorch_transforms_active()
     ctx.versions = [_version_of(x) for x in outputs] if is_eager else []
-    ctx.save_for_backward(
-        call.q, call.kv, call.indices, call.sink, call.v, *(x.data if is_eager else x for x in outputs)
-    )
+    saved = [x.data for x in outputs] if is_eager else outputs
+    ctx.save_for_backward(call.q, call.kv, call.indices, call.sink, call.v, *saved)
 
 
 def _version_of(tensor: Tensor) -> tuple[Tensor, int]:

@@ -52,7 +52,7 @@ def write_cache(pages: Tensor, slots: Tensor, values: Tensor, *, format: str | N
     arguments.tensors(pages=pages, slots=slots, values=values)
     if torch.is_grad_enabled() and (values.requires_grad or pages.requires_grad):
         raise ValueError("values or pages require a gradient, which a cache cannot hold; detach them")
-    call = pages, slots, values, _format(format), arguments.flag("ue8m0", ue8m0)
+    call = pages, slots, values, arguments.choice("format", format), arguments.flag("ue8m0", ue8m0)
     if can_skip_dispatcher(pages, slots, values, or_cuda=True):
         WriteCache(*call).run()
     else:
@@ -84,7 +84,7 @@ def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None,
     arguments.tensors(**{f"{name}.pages": value.pages, "block_table": value.block_table})
     if value.requests is not None:
         arguments.tensors(requests=value.requests)
-    return value.pages, value.block_table, value.requests, _format(value.format)
+    return value.pages, value.block_table, value.requests, arguments.choice("format", value.format)
 
 
 def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
@@ -148,7 +148,7 @@ class _CacheKernels(Protocol):
 
 
 def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels:
-    """Those of the back end that has a kernel for `step`. The reference serves where none has, and without a warning."""
+    """Those of the back end that has a kernel for `step`. Where none has, the reference serves, with no warning."""
     work = Work((step,), row_bytes=4 * rows.shape[-1], format=format)
     return cast(_CacheKernels, backends.UNNAMED[backends.automatic(device, work)])
 
@@ -156,9 +156,3 @@ def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None =
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
     """Passing one tensor for both spares the comparison, which waits for the device."""
     return a is b or (a is not None and b is not None and a.device == b.device and torch.equal(a, b))
-
-
-def _format(name: Any) -> str | None:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"format must be a name or None, not {type(name).__name__}")
-    return name

@@ -38,7 +38,7 @@ def pooled_scores(
         raise ValueError(f"k must hold floats, not the format {format!r}")
     arguments.tensors(q=q, k=k)
     starts, ends = arguments.bounds(starts, ends, q)
-    call = q, k, arguments.real("scale", scale), starts, ends, arguments.backend(backend), table, requests
+    call = q, k, arguments.real("scale", scale), starts, ends, arguments.choice("backend", backend), table, requests
     if can_skip_dispatcher(q, k, starts, ends, table, requests, or_cuda=True):
         return PooledScores(*call).run()
     return torch.ops.indexcache.pooled_scores.default(*call)

@@ -34,7 +34,7 @@ def attention_weights(
     if sink is not None:
         arguments.tensors(sink=sink)
         sink = sink.detach()
-    scale, backend = arguments.real("scale", scale), arguments.backend(backend)
+    scale, backend = arguments.real("scale", scale), arguments.choice("backend", backend)
     return torch.ops.indexcache.attention_weights.default(q.detach(), kv.detach(), indices, scale, sink, backend)
 
 

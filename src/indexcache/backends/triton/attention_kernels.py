@@ -37,7 +37,7 @@ def decode_cache(
     """Decodes every row of every request, for a prefill that selects each of them many times."""
     tiles = tl.cdiv(length, KEYS)
     request, positions = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
-    page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+    page, token, exists = locate(table, table_stride, length, request, positions, PAGE)
     data, scales = data_of(pages, page, token), scales_of(pages, table, page, token, PAGE, SCALE_BYTES)
     decode_rows(data, scales, exists, decoded + (request * length + positions) * HEAD_DIM, FORMAT, HAS_FP8)
 
@@ -83,7 +83,7 @@ def weigh(
     listed = indices[0] + batch * batch_stride + query * query_stride + group * group_stride
     positions = tl.load(listed + entries * indices[1], entries < k, -1)
     request = per_query(requests, batch, query, True, batch)
-    page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+    page, token, exists = locate(table, table_stride, length, request, positions, PAGE)
     if FORMAT is None:
         data, stride = data_of(pages, page, token) + group * pages[3], pages[4]
         tl.store(places + mine, tl.where(exists, page << 32 | token, -1))

@@ -33,7 +33,7 @@ def per_query(tensor, batch, query, mask, default):
 
 
 @triton.jit
-def locate(pages, table, table_stride, length, request, positions, PAGE: tl.constexpr):
+def locate(table, table_stride, length, request, positions, PAGE: tl.constexpr):
     """Each key's page and its token there, and which keys exist."""
     exists = (positions >= 0) & (positions < length)
     if table is None:

@@ -88,7 +88,7 @@ def score(
         positions = _positions(candidates, list_batch, list_query, starts, ends, length, batch, first, places, columns)
         while begin < end:
             request, stop = _next_run(owners, members, begin, end)
-            page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+            page, token, exists = locate(table, table_stride, length, request, positions, PAGE)
             data, scales = data_of(pages, page, token), scales_of(pages, table, page, token, PAGE, SCALE_BYTES)
             before, after = index_key_factors(data, scales, exists, pages[4], FORMAT, OPERAND, HEAD_DIM, WIDTH)
             # The test always holds. It hides that the keys were bytes, for which Triton would choose a layout that
@@ -195,7 +195,7 @@ def score_groups(
         results = tl.zeros([QUERIES, KEYS], tl.float32)
         while begin < end:
             request, stop = _next_run(owners, members, begin, end)
-            page, token, exists = locate(pages, table, table_stride, length, request, positions, PAGE)
+            page, token, exists = locate(table, table_stride, length, request, positions, PAGE)
             in_run = ((members >= begin) & (members < stop))[:, None]
             scores = tl.zeros([QUERIES, KEYS], tl.float32)
             terms = tl.zeros([QUERIES * BLOCK_HEADS, KEYS], tl.int32 if tl.int8 == OPERAND else tl.float32)

@@ -56,7 +56,7 @@ def sum_lanes(
         counts = tl.where(together, lasts - first, 0).to(tl.int32)
         for tile in tl.range(lane, (tl.max(counts) - 1) // KEYS + 1, lanes, disable_licm=True):
             steps = tile * KEYS + tl.arange(0, KEYS)
-            page, token, exists = locate(pages, table, table_stride, length, request, first.to(tl.int32) + steps, PAGE)
+            page, token, exists = locate(table, table_stride, length, request, first.to(tl.int32) + steps, PAGE)
             data, dots = data_of(pages, page, token) + group * pages[3], tl.zeros([LINES, KEYS], tl.float32)
             for at in range(0, HEAD_DIM, WIDTH):
                 keys = convert(load_columns(data, exists, pages[4], at, WIDTH, HEAD_DIM), OPERAND)
