@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_dtype,
-    expect_same,
-    expect_within,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import sparse_attention
 
 
@@ -178,8 +169,7 @@ def _inputs(
 
 def _check(run: Target, q: Tensor, kv: Tensor, indices: Tensor, **options: Any) -> None:
     out, lse, out_margin, lse_margin = formulas.attention(q, kv, indices, **options)
-    for rows, chosen in zip(kv, indices, strict=True):
-        rows[~torch.isin(torch.arange(len(rows)), chosen.contiguous())] = math.nan  # no other row may be read
+    spoil_unlisted(kv, indices)
     found = run(sparse_attention, q, kv, indices, **options)
     expect_dtype(found[0], q.dtype)
     expect_dtype(found[1], torch.float32)

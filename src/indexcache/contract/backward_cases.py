@@ -13,18 +13,8 @@ from torch import Tensor
 from indexcache.backends import gradients
 from indexcache.backends.gates import Work
 from indexcache.contract import gradient_formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_dtype,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import index_scores, sparse_attention
 from indexcache.ops.backward import own_kernels
 
@@ -196,10 +186,9 @@ def _check_attention(
     q, values = leaves["q"], leaves.get("v", leaves["kv"])
     upstream = [torch.randn(*q.shape[:3], v_dim or values.shape[-1]).to(q.dtype), torch.randn(q.shape[:3])]
     expected = gradient_formulas.attention(upstream[0], upstream[1], leaves, indices, scale, v_dim)
-    for sample, chosen in enumerate(indices):  # no other row may be read, nor any other column of the values
-        unlisted = ~torch.isin(torch.arange(values.shape[1]), chosen.contiguous())
-        leaves["kv"][sample, unlisted] = values[sample, unlisted] = math.nan
-    if v_dim and "v" in leaves:
+    spoil_unlisted(leaves["kv"], indices)
+    spoil_unlisted(values, indices)
+    if v_dim and "v" in leaves:  # nor may any other column of the values be read
         values[..., v_dim:] = math.nan
     upstream = [scrambled(x, rng) for x in upstream] if rng else upstream
     found = _differentiate(run, sparse_attention, leaves, upstream, indices=indices, scale=scale, v_dim=v_dim)

@@ -10,17 +10,8 @@ from torch import Tensor
 
 from indexcache.cache.formats import FORMATS
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops import PagedCache, index_scores, select, sparse_attention, write_cache
 
 _FIRST_PAGE = torch.zeros(1, 1, dtype=torch.int32)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from indexcache.backends import cpu
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, random_bounds, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, threads
 from indexcache.ops import PagedCache, causal_ends, index_scores, select, write_cache
 
 _TOKEN_BYTES: dict[str, Callable[[int], int]] = {"fp8": lambda size: size + 4, "mxfp4": lambda size: size * 17 // 32}

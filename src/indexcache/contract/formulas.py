@@ -81,7 +81,7 @@ def attention(
     """`out` and `lse` of finite inputs, and then their margins."""
     rounding = torch.finfo(q.dtype).eps  # of the softmax before it meets the values, and of the output
     q, k, values = q.double(), kv.double(), (kv if v is None else v).double()[..., :v_dim]
-    times = _for_each_head((indices[..., None] == torch.arange(kv.shape[1])).sum(-2), q)
+    times = times_listed(indices, kv.shape[1], q.shape[2])
     terms = (_dots(q, k) * scale).exp() * times
     total = terms.sum(-1)
     nonzero = total.where(total > 0, 1)
@@ -107,15 +107,16 @@ def visible(like: Tensor, starts: Tensor | None = None, ends: Tensor | None = No
     return after if ends is None else after & (columns < ends[..., None])
 
 
+def times_listed(indices: Tensor, keys: int, heads: int) -> Tensor:
+    """How often `indices` [B,T,K] or [B,T,G,K] names each key, in a shape that broadcasts to [B,T,H,S]."""
+    times = (indices[..., None] == torch.arange(keys)).sum(-2)
+    return times[:, :, None] if times.dim() == 3 else times.repeat_interleave(heads // times.shape[2], 2)
+
+
 def _dots(q: Tensor, k: Tensor) -> Tensor:
     """[B,T,H,S] from `q` [B,T,H,D] and `k` [B,S,D] or [B,S,G,D]."""
     k = k if k.dim() == 4 else k[:, :, None]
     return torch.einsum("btghd,bsgd->btghs", q.unflatten(2, (k.shape[2], -1)), k).flatten(2, 3)
-
-
-def _for_each_head(rows: Tensor, q: Tensor) -> Tensor:
-    """[B,T,S] or [B,T,G,S], in a shape that broadcasts to [B,T,H,S]."""
-    return rows[:, :, None] if rows.dim() == 3 else rows.repeat_interleave(q.shape[2] // rows.shape[2], 2)
 
 
 def _quantise(values: Any, levels: int, min_amax: float) -> tuple[Any, Any]:

@@ -44,7 +44,8 @@ def scores(
             "bias": terms.sum(-1),
         }
         summing = _summing(k.shape[1] + q.shape[1] * q.shape[2])
-        operand = _rounding(leaves["q"], leaves["k"])
+        # A weight is rounded where it is multiplied in the inputs' own dtype.
+        operand = torch.finfo(leaves["q"].dtype).eps if leaves["q"].dtype == leaves["k"].dtype else 0
         errors = {name: x * (summing + (operand if name in ("q", "k") else 0)) for name, x in magnitudes.items()}
     return _expected(leaves, exact, errors)
 
@@ -60,7 +61,7 @@ def attention(
 
     with torch.no_grad():
         keys, values = _for_each_head(kv, q), _for_each_head(v, q)[..., :v_dim]
-        softmax = _times_listed(indices, keys) * _softmax_terms(q, keys, scale, lse)
+        softmax = formulas.times_listed(indices, kv.shape[1], q.shape[2]) * _softmax_terms(q, keys, scale, lse)
         share = (lse - wide["sink"]).sigmoid().nan_to_num(0) if "sink" in wide else torch.ones_like(lse)
         # The saved output has been rounded to the dtype of q, and so may the weights that meet the operands.
         summing = _summing(grad_out.shape[-1] + indices.shape[-1] * (1 + q.shape[1] * q.shape[2] / keys.shape[1]))
@@ -116,13 +117,6 @@ def _softmax_terms(q: Tensor, keys: Tensor, scale: float, log_total: Tensor) -> 
     return (logits - log_total[..., None]).exp().where(log_total.isfinite()[..., None], 0)
 
 
-def _times_listed(indices: Tensor, keys: Tensor) -> Tensor:
-    """[B,T,H,S], for `keys` [B,S,H,D]."""
-    lists = indices if indices.dim() == 4 else indices[:, :, None]
-    times = (lists[..., None] == torch.arange(keys.shape[1])).sum(-2)
-    return times.repeat_interleave(keys.shape[2] // lists.shape[2], 2)
-
-
 def _for_each_head(rows: Tensor, q: Tensor) -> Tensor:
     """[B,S,H,D] from [B,S,D] or [B,S,G,D]."""
     if rows.dim() == 3:
@@ -132,11 +126,6 @@ def _for_each_head(rows: Tensor, q: Tensor) -> Tensor:
 
 def _for_each_group(by_head: Tensor, like: Tensor) -> Tensor:
     return by_head.sum(2) if like.dim() == 3 else by_head.unflatten(2, (like.shape[2], -1)).sum(3)
-
-
-def _rounding(q: Tensor, k: Tensor) -> float:
-    """Of a weight, where it is multiplied in the inputs' own dtype."""
-    return torch.finfo(q.dtype).eps if q.dtype == k.dtype else 0
 
 
 def _summing(terms: float) -> float:

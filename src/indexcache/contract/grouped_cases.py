@@ -11,18 +11,8 @@ from indexcache import backends
 from indexcache.backends.interface import Indexer
 from indexcache.cache.keys import Keys
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_dtype,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import PagedCache, index_scores, select, sparse_attention, write_cache
 
 INF = math.inf
@@ -123,16 +113,16 @@ def random_attention(run: Target) -> None:
         options["v_dim"] = rng.choice([None, rng.randint(1, head_dim if v is None else v_width)])
         out, lse, out_margin, lse_margin = formulas.attention(q, k, indices, v=v, **options)
 
-        named = (indices.flatten(1)[..., None] == torch.arange(keys)).any(1)
-        for rows in (k,) if v is None else (k, v):
-            rows[~named] = math.nan  # no other row may be read
+        stored = [k] if v is None else [k, v]
+        for rows in stored:
+            spoil_unlisted(rows, indices)
         inputs = (scrambled(x, rng) for x in (q, k, indices))
         found = run(sparse_attention, *inputs, v=None if v is None else scrambled(v, rng), **options)
         expect_dtype(found[0], dtype)
         expect_within(found[0], out, out_margin)
         expect_within(found[1], lse, lse_margin)
 
-        k_pages, *v_pages = _paged(run, rng, *([k] if v is None else [k, v]))
+        k_pages, *v_pages = _paged(run, rng, *stored)
         past_the_keys = indices.where(indices < keys, -1)
         paged = run(sparse_attention, q, k_pages, past_the_keys, v=v_pages[0] if v_pages else None, **options)
         expect_same(paged[0], found[0])

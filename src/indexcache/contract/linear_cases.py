@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from indexcache.cache.weights import Number, QuantizedWeight, ScaleNumber
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_dtype, expect_same, expect_within, scrambled
+from indexcache.contract.random_tensors import FLOATS, scrambled
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within
 from indexcache.ops.linear import linear
 from indexcache.ops.quantized import dequantize, quantized_linear
 

@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops import causal_ends, index_scores, select, topk
 
 

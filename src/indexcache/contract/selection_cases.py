@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, random_bounds, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, threads
 from indexcache.ops import topk
 
 NAN, INF = math.nan, math.inf

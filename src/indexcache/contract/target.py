@@ -12,8 +12,6 @@ from torch import Tensor
 from indexcache.backends import native
 from indexcache.ops import PagedCache
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
 
 @dataclass(frozen=True)
 class Target:
@@ -95,29 +93,6 @@ def expect_within(actual: Tensor, expected: Tensor, margin: Tensor) -> None:
     excess = ((actual - expected).abs() / (margin + 1e-30)).where(finite, 0)
     if excess.numel() and excess.max() > 1:
         raise AssertionError(f"an error is {excess.max():.3g} times its margin")
-
-
-def scrambled(tensor: Tensor, rng: random.Random) -> Tensor:
-    """The same values with random strides, and junk in the gaps between them."""
-    if rng.random() < 0.4:
-        return tensor
-    order = rng.sample(range(tensor.dim()), tensor.dim()) if rng.random() < 0.5 else list(range(tensor.dim()))
-    steps = [rng.choice([1, 1, 2]) for _ in order]
-    shape = [tensor.shape[axis] * step + 1 for axis, step in zip(order, steps, strict=True)]
-    room = torch.full(shape, torch.nan if tensor.is_floating_point() else 77, dtype=tensor.dtype)
-    view = room[tuple(slice(1, None, step) for step in steps)]
-    return view.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
-
-
-def random_bounds(rng: random.Random, batch: int, queries: int, keys: int) -> dict[str, Tensor]:
-    """`starts` and `ends` of any allowed shape and dtype, some of them out of range."""
-    limits = {"starts": (-3, keys // 3 + 1), "ends": (keys // 4 - 3, keys + 4)}
-    shapes, dtypes = [(queries,), (batch, queries)], [torch.int32, torch.int64]
-    return {
-        name: torch.randint(*span, rng.choice(shapes), dtype=rng.choice(dtypes))
-        for name, span in limits.items()
-        if rng.random() < 0.6
-    }
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ import math
 import torch
 
 from indexcache.contract import gradient_formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops.teacher import attention_weights
 
 
@@ -22,8 +23,7 @@ def random_inputs(run: Target) -> None:
         scale, sink = rng.choice([1, -1, 2]) * head_dim**-0.5, rng.choice([None, scrambled(torch.randn(heads), rng)])
 
         expected = gradient_formulas.attention_weights(q, kv, indices, scale, sink)
-        for rows, chosen in zip(kv, indices, strict=True):
-            rows[~torch.isin(torch.arange(keys), chosen)] = math.nan  # no other row may be read
+        spoil_unlisted(kv, indices)
         found = run(attention_weights, *(scrambled(x, rng) for x in (q, kv, indices)), scale, sink=sink)
         expect_within(found, *expected)
 

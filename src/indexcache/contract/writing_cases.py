@@ -13,7 +13,8 @@ from torch import Tensor
 from indexcache.backends import reference
 from indexcache.backends.row_steps import RowSteps
 from indexcache.cache import keys
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, scrambled
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops import hadamard, write_cache
 from indexcache.ops.rows import append_rows
 
