@@ -88,9 +88,8 @@ def random_inputs(run: Target) -> None:
     for rng in run.trials(60):
         batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 2, 5]), rng.choice([1, 30, 400])
         heads, head_dim = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 80, 130])
-        q, kv, indices = _inputs(
-            batch, queries, heads, head_dim, keys, rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS)
-        )
+        k, dtype = rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS)
+        q, kv, indices = _inputs(batch, queries, heads, head_dim, keys, k, dtype)
         kv = kv.to(rng.choice(FLOATS)) if rng.random() < 0.2 else kv
         inputs = (scrambled(x, rng) for x in (q, kv, indices.to(rng.choice([torch.int32, torch.int64]))))
         sink = rng.choice([None, scrambled(torch.randn(heads).to(rng.choice(FLOATS)), rng)])

@@ -36,11 +36,8 @@ def attention_at_production_shapes(run: Target) -> None:
 @case
 def attention_of_random_inputs(run: Target) -> None:
     for rng in run.trials(32):
-        batch, queries, keys = (
-            rng.choice([1, 2]),
-            rng.choice([1, 2, 2 if run.emulated else 5]),
-            rng.choice([1, 30, 100]),
-        )
+        batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 2 if run.emulated else 5])
+        keys = rng.choice([1, 30, 100])
         groups, head_dim = rng.choice([(), (), (1,), (2,), (3,)]), rng.choice([1, 2, 7, 16, 33, 80])
         heads = math.prod(groups) * rng.choice([1, 2, 3, 4, 9, 13, 16, 33])
         shapes = {"q": (batch, queries, heads, head_dim), "kv": (batch, keys, *groups, head_dim)}
@@ -70,13 +67,10 @@ def a_query_without_keys_passes_no_gradient(run: Target) -> None:
 
 @case
 def scores_at_production_shapes(run: Target) -> None:
-    for heads, groups, keys, dtype in (
-        (64, (), 400, torch.bfloat16),
-        (32, (), 210, torch.float32),
-        (9, (3,), 90, None),
-    ):
+    sizes = [(64, (), 400, torch.bfloat16), (32, (), 210, torch.float32), (9, (3,), 90, torch.float16)]
+    for heads, groups, keys, dtype in sizes:
         shapes = {"q": (1, 3, heads, 128), "k": (1, 70 if run.emulated else keys, *groups, 128)}
-        leaves = {name: _coarse(shape).to(dtype or torch.float16) for name, shape in shapes.items()}
+        leaves = {name: _coarse(shape).to(dtype) for name, shape in shapes.items()}
         _check_scores(run, {**leaves, "weights": torch.randn(1, 3, heads)})
 
 
@@ -168,11 +162,8 @@ def _differentiate(
         return torch.autograd.grad(outputs, list(leaves.values()), [grad.cpu() for grad in grads])
 
     fell_back = AssertionError("the PyTorch backward ran, in place of the back end's own")
-    with (
-        mock.patch.object(gradients, op.__name__, side_effect=fell_back)
-        if _has_kernels(run)
-        else contextlib.nullcontext()
-    ):
+    forbidden = mock.patch.object(gradients, op.__name__, side_effect=fell_back)
+    with forbidden if _has_kernels(run) else contextlib.nullcontext():
         return dict(zip(leaves, run(backward, *upstream), strict=True))
 
 

@@ -62,27 +62,21 @@ def attention_page_layouts(run: Target) -> None:
     rotary = b"\xa0\x40" * 64  # 5 in bf16
     mla = bytes(656) + b"\x40" * 512 + struct.pack("<4f", 1, 0.5, 3, -2) + rotary
     v4 = bytes(576) + b"\x40" * 448 + rotary + bytes(8) + bytes([127, 128, 126, 130, 127, 125, 129, 255])
-    for page, format, group, values in (
-        (mla, "fp8_ds_mla", 128, [2, 1, 6, -4]),
-        (v4, "fp8_v4", 64, [2, 4, 1, 16, 2, 0.5, 8]),
-    ):
+    layouts = (mla, "fp8_ds_mla", 128, [2, 1, 6, -4]), (v4, "fp8_v4", 64, [2, 4, 1, 16, 2, 0.5, 8])
+    for page, format, group, values in layouts:
         row = torch.cat([torch.tensor(values).repeat_interleave(group), torch.full((64,), 5.0)])
         for dtype in FLOATS:
             q = torch.zeros(1, 1, len(row), dtype=dtype)
-            expect(
-                run(sparse_attention, q, _one_page(page, 2, format), torch.tensor([[1]]), scale=1.0)[0][0, 0],
-                row.to(dtype),
-            )
+            out, _ = run(sparse_attention, q, _one_page(page, 2, format), torch.tensor([[1]]), scale=1.0)
+            expect(out[0, 0], row.to(dtype))
 
 
 @case
 def v41_page_layouts(run: Target) -> None:
     """Each token's scales follow its own codes. 2^-127 is a scale that a GPU might flush to zero."""
     exponents, grid = [0, *range(120, 135)], torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    fp8 = (
-        b"\x78" * 512 + bytes(exponents),
-        256 * torch.exp2(torch.tensor(exponents).double() - 127).repeat_interleave(32),
-    )
+    powers = torch.exp2(torch.tensor(exponents).double() - 127)
+    fp8 = b"\x78" * 512 + bytes(exponents), 256 * powers.repeat_interleave(32)
     scales = torch.arange(1, 126, 4, dtype=torch.uint8)
     values = torch.cat([grid, -grid]) * scales.view(torch.float8_e4m3fn).float()[:, None]
     fp4 = bytes.fromhex("1032547698badcfe") * 32 + bytes(scales.tolist()), values.flatten()
@@ -131,9 +125,8 @@ def the_last_row_for_a_slot_is_written_whole(run: Target) -> None:
             found, expected = run.place(torch.zeros(2, 4, 16, width, dtype=torch.uint8 if format else torch.float32))
             with threads(3):
                 write_cache(found, run.place(slots), run.place(values), format=format)
-            write_cache(
-                expected, *map(run.place, (torch.tensor(list(last)), values[list(last.values())])), format=format
-            )
+            distinct, rows = torch.tensor(list(last)), values[list(last.values())]
+            write_cache(expected, run.place(distinct), run.place(rows), format=format)
             expect_same(found, expected)
     pages = PagedCache(found, torch.arange(4)[None], "fp8")
     expect(run(index_scores, torch.ones(1, 1, 128), pages, torch.ones(1, 1)).isfinite().all(), True)
@@ -194,9 +187,8 @@ def int8_scores_have_the_same_bits_everywhere(run: Target) -> None:
     for rng in run.trials(40):
         heads, head_dim, keys = rng.choice([1, 7, 64, 130]), rng.choice([1, 5, 40, 128, 208]), rng.choice([3, 200])
         magnitudes = [1, 1, 1, 1e-3] if (dtype := rng.choice(FLOATS)) == torch.float16 else [1, 1e-12, 1e-42, 1e15]
-        q, k = (
-            torch.randn(2, *shape, head_dim).mul(rng.choice(magnitudes)).to(dtype) for shape in ((3, heads), (keys,))
-        )
+        q = torch.randn(2, 3, heads, head_dim).mul(rng.choice(magnitudes)).to(dtype)
+        k = torch.randn(2, keys, head_dim).mul(rng.choice(magnitudes)).to(dtype)
         weights = torch.randn(2, 3, heads) * rng.choice(magnitudes)
         q[0, 1, 0, -1], k[1, 2, 0], weights[1, 0, -1] = rng.choices([math.nan, math.inf, -math.inf, 0], k=3)
         k[0, 1] = q[0, 0, 0] = 0
@@ -245,9 +237,8 @@ def _random_cache(
     write_cache(pages, run.place(slots[:, :keys]), run.place(values), format=format, ue8m0=rng.random() < 0.5)
     rows = pages.cpu() if format is None else FORMATS[format].decode(*FORMATS[format].split(pages.cpu()))
     rows = rows.flatten(0, 1)[slots]
-    expect_within(
-        rows[:, :keys], values.double(), values.abs().amax(-1, keepdim=True) / (3 if "fp4" in str(format) else 15)
-    )
+    rounding = values.abs().amax(-1, keepdim=True) / (3 if "fp4" in str(format) else 15)
+    expect_within(rows[:, :keys], values.double(), rounding)
 
     if rng.random() < 0.4:
         return PagedCache(pages, table, format), rows.repeat_interleave(2, 0), (3, 2)

@@ -75,19 +75,14 @@ def pages_may_be_missing_and_requests_mixed(run: Target) -> None:
 def a_row_keeps_its_bits(run: Target) -> None:
     """In prefill and in decode, whatever the unseen keys before and after its own and the number of threads."""
     shapes = [(2, 3, 64, torch.bfloat16), (1, 9, 40, torch.float32), (3, 1, 128, torch.float16)]
+    variants = [(1, slice(0, 1), 0, 0), (2, slice(-1, None), 37, 0), (5, slice(2, 6), 1, 700)]
     queries, keys = (6, 600) if run.emulated else (70, 4500)
     for groups, per_group, head_dim, dtype in shapes[:1] if run.emulated else shapes:
-        q, k = (
-            torch.randn(queries, groups * per_group, head_dim).to(dtype),
-            torch.randn(keys, groups, head_dim).to(dtype),
-        )
+        q = torch.randn(queries, groups * per_group, head_dim).to(dtype)
+        k = torch.randn(keys, groups, head_dim).to(dtype)
         starts, ends = torch.arange(queries) // 3 * 5, torch.linspace(70, keys, queries).long()
         prefill = run(pooled_scores, q, k, 0.2, starts=starts, ends=ends)
-        for count, rows, before, after in (
-            (1, slice(0, 1), 0, 0),
-            (2, slice(-1, None), 37, 0),
-            (5, slice(2, 6), 1, 700),
-        ):
+        for count, rows, before, after in variants:
             end = int(ends[rows].max())
             moved = pad(k[:end], (0, 0, 0, 0, before, after), value=math.nan)
             with threads(count):

@@ -17,15 +17,12 @@ def prefill_and_decode_attention_agree(run: Target) -> None:
     """A prefill may decode the whole cache at once, and take wider tiles."""
     pages, table = torch.zeros(3, 32, 656, dtype=torch.uint8), torch.tensor([[2, 0, -1]])
     write_cache(pages, torch.arange(96), torch.randn(96, 576), format="fp8_ds_mla")
-    q, indices = (
-        torch.randn(16, 72, 576).bfloat16(),
-        torch.randint(-1, 96, (16, 130 if run.device.type != "cpu" else 96)),
-    )
+    q = torch.randn(16, 72, 576).bfloat16()
+    indices = torch.randint(-1, 96, (16, 130 if run.device.type != "cpu" else 96))
     cache = PagedCache(pages, table, "fp8_ds_mla")
     out, lse = run(sparse_attention, q, cache, indices, scale=0.04, v_dim=512)
-    for found, expected in zip(
-        run(sparse_attention, q[-1:], cache, indices[-1:], scale=0.04, v_dim=512), (out, lse), strict=True
-    ):
+    alone = run(sparse_attention, q[-1:], cache, indices[-1:], scale=0.04, v_dim=512)
+    for found, expected in zip(alone, (out, lse), strict=True):
         expect_same(found, expected[-1:])
     rows = FORMATS["fp8_ds_mla"].decode(*FORMATS["fp8_ds_mla"].split(pages))[[2, 0]].flatten(0, 1)
     exact = formulas.attention(q[None, :2], rows[None], indices[None, :2], 0.04, 512)

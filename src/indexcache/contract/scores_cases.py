@@ -27,9 +27,8 @@ def weights_stay_in_fp32(run: Target) -> None:
 
 @case
 def compressed_keys(run: Target) -> None:
-    found = run(
-        select, torch.ones(8, 1, 1), torch.tensor([[1.0], [9]]), torch.ones(8, 1), 1, ends=causal_ends(8, ratio=4)
-    )
+    inputs = torch.ones(8, 1, 1), torch.tensor([[1.0], [9]]), torch.ones(8, 1)
+    found = run(select, *inputs, 1, ends=causal_ends(8, ratio=4))
     expect(found[:, 0], [-1, -1, -1, 0, 0, 0, 0, 1])
 
 

@@ -54,10 +54,8 @@ def batch_mates_do_not_matter(run: Target) -> None:
 def negative_and_short_lengths(run: Target) -> None:
     ends = torch.tensor([5, 6, 5, 6, 5, 6, -1, 0])
     for k in (512, 1024):
-        expect(
-            run(topk, torch.randn(8, 16_384), k, ends=ends),
-            torch.arange(k).int().where(torch.arange(k) < ends[:, None], -1),
-        )
+        expected = torch.arange(k).int().where(torch.arange(k) < ends[:, None], -1)
+        expect(run(topk, torch.randn(8, 16_384), k, ends=ends), expected)
 
 
 @case
