@@ -75,9 +75,8 @@ def index_scores(indexer: Indexer, out: Tensor) -> None:
 
 def pooled_scores(pooling: Pooling, out: Tensor) -> None:
     q, keys, scale, starts, ends = pooling
-    native.call(
-        "pooled_scores", native.describe(q, starts, ends, out) + _describe_keys(keys) + struct.pack("=d", scale)
-    )
+    tensors = native.describe(q, starts, ends, out)
+    native.call("pooled_scores", tensors + _describe_keys(keys) + struct.pack("=d", scale))
 
 
 def topk(

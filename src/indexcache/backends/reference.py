@@ -17,7 +17,7 @@ from indexcache.backends.tiles import KEY_TILE, attention_elements, own_precisio
 from indexcache.cache import int8
 from indexcache.cache.keys import Keys, write
 
-write_cache = write
+write_cache = write  # its specification stands beside that of reading
 
 
 def refusal(device: torch.device) -> str | None:
