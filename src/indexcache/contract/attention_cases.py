@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_dtype,
-    expect_same,
-    expect_within,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import sparse_attention
 
 
@@ -97,9 +88,8 @@ def random_inputs(run: Target) -> None:
     for rng in run.trials(60):
         batch, queries, keys = rng.choice([1, 2]), rng.choice([1, 2, 5]), rng.choice([1, 30, 400])
         heads, head_dim = rng.choice([1, 3, 16, 17, 40, 64, 70]), rng.choice([1, 2, 7, 16, 33, 80, 130])
-        q, kv, indices = _inputs(
-            batch, queries, heads, head_dim, keys, rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS)
-        )
+        k, dtype = rng.choice([1, 2, 9, 257, 700]), rng.choice(FLOATS)
+        q, kv, indices = _inputs(batch, queries, heads, head_dim, keys, k, dtype)
         kv = kv.to(rng.choice(FLOATS)) if rng.random() < 0.2 else kv
         inputs = (scrambled(x, rng) for x in (q, kv, indices.to(rng.choice([torch.int32, torch.int64]))))
         sink = rng.choice([None, scrambled(torch.randn(heads).to(rng.choice(FLOATS)), rng)])
@@ -178,8 +168,7 @@ def _inputs(
 
 def _check(run: Target, q: Tensor, kv: Tensor, indices: Tensor, **options: Any) -> None:
     out, lse, out_margin, lse_margin = formulas.attention(q, kv, indices, **options)
-    for rows, chosen in zip(kv, indices, strict=True):
-        rows[~torch.isin(torch.arange(len(rows)), chosen.contiguous())] = math.nan  # no other row may be read
+    spoil_unlisted(kv, indices)
     found = run(sparse_attention, q, kv, indices, **options)
     expect_dtype(found[0], q.dtype)
     expect_dtype(found[1], torch.float32)

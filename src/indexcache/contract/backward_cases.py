@@ -13,18 +13,8 @@ from torch import Tensor
 from indexcache.backends import gradients
 from indexcache.backends.gates import Work
 from indexcache.contract import gradient_formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_dtype,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled, spoil_unlisted
+from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import index_scores, sparse_attention
 from indexcache.ops.backward import own_kernels
 
@@ -46,11 +36,8 @@ def attention_at_production_shapes(run: Target) -> None:
 @case
 def attention_of_random_inputs(run: Target) -> None:
     for rng in run.trials(32):
-        batch, queries, keys = (
-            rng.choice([1, 2]),
-            rng.choice([1, 2, 2 if run.emulated else 5]),
-            rng.choice([1, 30, 100]),
-        )
+        batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 2 if run.emulated else 5])
+        keys = rng.choice([1, 30, 100])
         groups, head_dim = rng.choice([(), (), (1,), (2,), (3,)]), rng.choice([1, 2, 7, 16, 33, 80])
         heads = math.prod(groups) * rng.choice([1, 2, 3, 4, 9, 13, 16, 33])
         shapes = {"q": (batch, queries, heads, head_dim), "kv": (batch, keys, *groups, head_dim)}
@@ -80,13 +67,10 @@ def a_query_without_keys_passes_no_gradient(run: Target) -> None:
 
 @case
 def scores_at_production_shapes(run: Target) -> None:
-    for heads, groups, keys, dtype in (
-        (64, (), 400, torch.bfloat16),
-        (32, (), 210, torch.float32),
-        (9, (3,), 90, None),
-    ):
+    sizes = [(64, (), 400, torch.bfloat16), (32, (), 210, torch.float32), (9, (3,), 90, torch.float16)]
+    for heads, groups, keys, dtype in sizes:
         shapes = {"q": (1, 3, heads, 128), "k": (1, 70 if run.emulated else keys, *groups, 128)}
-        leaves = {name: _coarse(shape).to(dtype or torch.float16) for name, shape in shapes.items()}
+        leaves = {name: _coarse(shape).to(dtype) for name, shape in shapes.items()}
         _check_scores(run, {**leaves, "weights": torch.randn(1, 3, heads)})
 
 
@@ -178,11 +162,8 @@ def _differentiate(
         return torch.autograd.grad(outputs, list(leaves.values()), [grad.cpu() for grad in grads])
 
     fell_back = AssertionError("the PyTorch backward ran, in place of the back end's own")
-    with (
-        mock.patch.object(gradients, op.__name__, side_effect=fell_back)
-        if _has_kernels(run)
-        else contextlib.nullcontext()
-    ):
+    forbidden = mock.patch.object(gradients, op.__name__, side_effect=fell_back)
+    with forbidden if _has_kernels(run) else contextlib.nullcontext():
         return dict(zip(leaves, run(backward, *upstream), strict=True))
 
 
@@ -196,10 +177,9 @@ def _check_attention(
     q, values = leaves["q"], leaves.get("v", leaves["kv"])
     upstream = [torch.randn(*q.shape[:3], v_dim or values.shape[-1]).to(q.dtype), torch.randn(q.shape[:3])]
     expected = gradient_formulas.attention(upstream[0], upstream[1], leaves, indices, scale, v_dim)
-    for sample, chosen in enumerate(indices):  # no other row may be read, nor any other column of the values
-        unlisted = ~torch.isin(torch.arange(values.shape[1]), chosen.contiguous())
-        leaves["kv"][sample, unlisted] = values[sample, unlisted] = math.nan
-    if v_dim and "v" in leaves:
+    spoil_unlisted(leaves["kv"], indices)
+    spoil_unlisted(values, indices)
+    if v_dim and "v" in leaves:  # nor may any other column of the values be read
         values[..., v_dim:] = math.nan
     upstream = [scrambled(x, rng) for x in upstream] if rng else upstream
     found = _differentiate(run, sparse_attention, leaves, upstream, indices=indices, scale=scale, v_dim=v_dim)

@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import (
-    FLOATS,
-    Target,
-    case,
-    expect,
-    expect_same,
-    expect_within,
-    random_bounds,
-    scrambled,
-    threads,
-)
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops import causal_ends, index_scores, select, topk
 
 
@@ -36,9 +27,8 @@ def weights_stay_in_fp32(run: Target) -> None:
 
 @case
 def compressed_keys(run: Target) -> None:
-    found = run(
-        select, torch.ones(8, 1, 1), torch.tensor([[1.0], [9]]), torch.ones(8, 1), 1, ends=causal_ends(8, ratio=4)
-    )
+    inputs = torch.ones(8, 1, 1), torch.tensor([[1.0], [9]]), torch.ones(8, 1)
+    found = run(select, *inputs, 1, ends=causal_ends(8, ratio=4))
     expect(found[:, 0], [-1, -1, -1, 0, 0, 0, 0, 1])
 
 

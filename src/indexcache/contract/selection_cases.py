@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from indexcache.contract import formulas
-from indexcache.contract.target import FLOATS, Target, case, expect, random_bounds, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
+from indexcache.contract.target import Target, case, expect, threads
 from indexcache.ops import topk
 
 NAN, INF = math.nan, math.inf
@@ -53,10 +54,8 @@ def batch_mates_do_not_matter(run: Target) -> None:
 def negative_and_short_lengths(run: Target) -> None:
     ends = torch.tensor([5, 6, 5, 6, 5, 6, -1, 0])
     for k in (512, 1024):
-        expect(
-            run(topk, torch.randn(8, 16_384), k, ends=ends),
-            torch.arange(k).int().where(torch.arange(k) < ends[:, None], -1),
-        )
+        expected = torch.arange(k).int().where(torch.arange(k) < ends[:, None], -1)
+        expect(run(topk, torch.randn(8, 16_384), k, ends=ends), expected)
 
 
 @case

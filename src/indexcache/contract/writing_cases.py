@@ -13,7 +13,8 @@ from torch import Tensor
 from indexcache.backends import reference
 from indexcache.backends.row_steps import RowSteps
 from indexcache.cache import keys
-from indexcache.contract.target import FLOATS, Target, case, expect, expect_same, expect_within, scrambled, threads
+from indexcache.contract.random_tensors import FLOATS, scrambled
+from indexcache.contract.target import Target, case, expect, expect_same, expect_within, threads
 from indexcache.ops import hadamard, write_cache
 from indexcache.ops.rows import append_rows
 
@@ -54,7 +55,7 @@ def floating_rows_are_rounded_as_torch_rounds_them(run: Target) -> None:
 def hadamard_has_the_bits_of_the_specification(run: Target) -> None:
     for rng in run.trials(16):
         x = _hard_rows(rng, 6, 2 ** rng.randrange(10)).unflatten(0, (2, 3)).to(rng.choice(FLOATS))
-        expect(hadamard(run.place(scrambled(x, rng))).cpu(), reference.hadamard(x))
+        expect(hadamard(run.place(scrambled(x, rng))).cpu(), reference.times_hadamard(x))
 
 
 @case

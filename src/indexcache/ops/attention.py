@@ -11,21 +11,10 @@ from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import LIBRARY, PAGING, batched, define
+from indexcache.ops.library import PAGING, batched, op
 
-
-def register() -> None:
-    define(
-        "sparse_attention(Tensor q, Tensor kv, Tensor indices, float scale, SymInt? v_dim, Tensor? sink, "
-        f"str? backend, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)",
-        SparseAttention,
-    )
-    define(
-        "attention_with_max_logits(Tensor q, Tensor kv, Tensor indices, float scale, SymInt v_dim, Tensor? sink, "
-        "str? backend) -> (Tensor, Tensor, Tensor)",
-        AttentionWithMaxLogits,
-    )
-    LIBRARY.impl("attention_with_max_logits", torch.library.fallthrough_kernel, "Autograd")
+_INPUTS = "Tensor q, Tensor kv, Tensor indices, float scale"
+_OPTIONS = "Tensor? sink, str? backend"
 
 
 def with_max_logits(
@@ -41,10 +30,12 @@ def with_max_logits(
     """The `out` and `lse` of `sparse_attention`, and each head's largest logit or -inf. None has a gradient."""
     arguments.differentiable(q=q, kv=kv, **({} if sink is None else {"sink": sink}))
     arguments.tensors(indices=indices)
-    options = arguments.real("scale", scale), arguments.integer("v_dim", v_dim, least=1), sink
-    return torch.ops.indexcache.attention_with_max_logits.default(q, kv, indices, *options, arguments.backend(backend))
+    scale, v_dim = arguments.real("scale", scale), arguments.integer("v_dim", v_dim, least=1)
+    call = q, kv, indices, scale, v_dim, sink, arguments.choice("backend", backend)
+    return torch.ops.indexcache.attention_with_max_logits.default(*call)
 
 
+@op(f"sparse_attention({_INPUTS}, SymInt? v_dim, {_OPTIONS}, {PAGING}, Tensor? v=None) -> (Tensor, Tensor)")
 class SparseAttention(NamedTuple):
     q: Tensor
     kv: Tensor
@@ -53,35 +44,31 @@ class SparseAttention(NamedTuple):
     v_dim: int | None
     sink: Tensor | None
     backend: str | None
-    block_table: Tensor | None
-    requests: Tensor | None
-    format: str | None
+    block_table: Tensor | None = None
+    requests: Tensor | None = None
+    format: str | None = None
     v: Tensor | None = None
 
-    def allocate(self) -> tuple[Tensor, Tensor]:
+    def allocate(self) -> tuple[Tensor, ...]:
         q, keys = self.q, Keys(self.kv, self.block_table, self.requests, self.format)
         v_dim = shapes.check_attention(Attention(q, keys, self.indices, self.scale, self.sink, self.v), self.v_dim)
         heads = q.shape[:-1]
         out = shapes.new_output("the output for q and v", q, (*heads, v_dim), q.dtype)
         return out, q.new_empty(*heads, dtype=torch.float32)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        out, lse = self.allocate()
-        self.fill(out, lse)
-        return out, lse
-
-    def fill(self, out: Tensor, *per_head: Tensor) -> None:
-        """`per_head` is `lse`, and may go on with the largest logits."""
-        attention = self._for_backend()
-        kernels = backends.choose(self.backend, out.device, _work(attention))
+    def run(self) -> tuple[Tensor, ...]:
+        results, attention = self.allocate(), self.for_backend()
+        kernels = backends.choose(self.backend, self.q.device, _work(attention))
         if not self.indices.numel() or attention.keys.is_empty:
+            out, *per_head = results
             out.zero_()
             for result in per_head:
                 result.fill_(-math.inf)
         else:
-            kernels.sparse_attention(attention, *batched(out.dim() == 4, out, *per_head))
+            kernels.sparse_attention(attention, *batched(self.q.dim() == 4, *results))
+        return results
 
-    def _for_backend(self) -> Attention:
+    def for_backend(self) -> Attention:
         """Checked inputs in the shapes that interface.py promises."""
         has_batch = self.q.dim() == 4
         q, indices = batched(has_batch, self.q, self.indices)
@@ -92,26 +79,11 @@ class SparseAttention(NamedTuple):
         return Attention(q, keys, indices, self.scale, self.sink, v)
 
 
-class AttentionWithMaxLogits(NamedTuple):
-    q: Tensor
-    kv: Tensor
-    indices: Tensor
-    scale: float
-    v_dim: int
-    sink: Tensor | None
-    backend: str | None
-
-    def allocate(self) -> tuple[Tensor, Tensor, Tensor]:
-        out, lse = self._plain().allocate()
+@op(f"attention_with_max_logits({_INPUTS}, SymInt v_dim, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", no_grad=True)
+class AttentionWithMaxLogits(SparseAttention):
+    def allocate(self) -> tuple[Tensor, ...]:
+        out, lse = super().allocate()
         return out, lse, torch.empty_like(lse)
-
-    def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        results = self.allocate()
-        self._plain().fill(*results)
-        return results
-
-    def _plain(self) -> SparseAttention:
-        return SparseAttention(*self, block_table=None, requests=None, format=None)
 
 
 def _work(attention: Attention) -> Work:

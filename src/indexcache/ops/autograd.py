@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from indexcache.ops import backward, teacher
+from indexcache.ops import backward  # noqa: F401 (it registers the backward ops)
 from indexcache.ops.attention import SparseAttention
 from indexcache.ops.indexer_ops import IndexScores
 from indexcache.ops.library import LIBRARY
@@ -17,17 +17,6 @@ _ops = torch.ops.indexcache
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]  # of a context, the op's arguments and its result
 Differentiate = Callable[..., dict[str, Tensor]]  # of that context and the result's gradients; by argument name
-
-
-def register() -> None:
-    """Every op that only training needs."""
-    backward.register()
-    teacher.register()
-    attach(_ops.index_scores.default, _save_scores, _scores_backward)
-    attach(_ops.sparse_attention.default, _save_attention, _attention_backward)
-    for packet in (_ops.index_scores_backward, _ops.sparse_attention_backward):
-        for overload in packet.overloads():
-            attach(getattr(packet, overload), _save_nothing, _refuse_second_order)
 
 
 def attach(op: Any, save: Save, differentiate: Differentiate) -> None:
@@ -49,12 +38,12 @@ def attach(op: Any, save: Save, differentiate: Differentiate) -> None:
         save(ctx, arguments, result)
         return result
 
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward_pass(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         found = differentiate(ctx, *grads)
         # The dispatcher drops the last arguments where they have their defaults.
         return None, *(found.get(name) for name in names[: len(ctx.needs_input_grad) - 1])
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_pass)}
     node: Any = type(op.__name__.partition(".")[0].title().replace("_", ""), (_SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
@@ -86,9 +75,8 @@ def _save_attention(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor,
     # The caller may change the outputs in place. Autograd would refuse that, so they are saved without its check.
     is_eager = type(outputs[0]) is Tensor and not torch._C._are_functorch_transforms_active()
     ctx.versions = [_version_of(x) for x in outputs] if is_eager else []
-    ctx.save_for_backward(
-        call.q, call.kv, call.indices, call.sink, call.v, *(x.data if is_eager else x for x in outputs)
-    )
+    saved = [x.data for x in outputs] if is_eager else outputs
+    ctx.save_for_backward(call.q, call.kv, call.indices, call.sink, call.v, *saved)
 
 
 def _version_of(tensor: Tensor) -> tuple[Tensor, int]:
@@ -103,7 +91,7 @@ def _attention_backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> dict[st
     q, kv, indices, sink, v, out, lse = ctx.saved_tensors
     if any(counter._version != version for counter, version in ctx.versions):
         with torch.no_grad():
-            again = SparseAttention(q, kv, indices, ctx.scale, out.shape[-1], sink, ctx.backend, None, None, None, v)
+            again = SparseAttention(q, kv, indices, ctx.scale, out.shape[-1], sink, ctx.backend, v=v)
             out, lse = _ops.sparse_attention.default(*again)
     inputs = grad_out, grad_lse, q, kv, indices, ctx.scale, sink, out, lse, ctx.backend
     op = _ops.sparse_attention_backward
@@ -123,3 +111,10 @@ def _save_nothing(ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
 
 def _refuse_second_order(ctx: Any, *grads: Tensor) -> NoReturn:
     raise RuntimeError("the indexcache ops have no second derivative")
+
+
+attach(_ops.index_scores.default, _save_scores, _scores_backward)
+attach(_ops.sparse_attention.default, _save_attention, _attention_backward)
+for _packet in (_ops.index_scores_backward, _ops.sparse_attention_backward):
+    for _overload in _packet.overloads():
+        attach(getattr(_packet, _overload), _save_nothing, _refuse_second_order)

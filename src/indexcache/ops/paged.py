@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from indexcache import backends
-from indexcache.backends import cpu_layer, reference
+from indexcache.backends import reference
 from indexcache.backends.gates import Work
-from indexcache.cache import keys
 from indexcache.ops import arguments, shapes
-from indexcache.ops.library import LIBRARY, can_skip_dispatcher, define, is_inference
+from indexcache.ops.library import can_skip_dispatcher, is_inference, op
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +52,7 @@ def write_cache(pages: Tensor, slots: Tensor, values: Tensor, *, format: str | N
     arguments.tensors(pages=pages, slots=slots, values=values)
     if torch.is_grad_enabled() and (values.requires_grad or pages.requires_grad):
         raise ValueError("values or pages require a gradient, which a cache cannot hold; detach them")
-    call = pages, slots, values, _format(format), arguments.flag("ue8m0", ue8m0)
+    call = pages, slots, values, arguments.choice("format", format), arguments.flag("ue8m0", ue8m0)
     if can_skip_dispatcher(pages, slots, values, or_cuda=True):
         WriteCache(*call).run()
     else:
@@ -74,7 +73,7 @@ def hadamard(x: Tensor) -> Tensor:
     arguments.tensors(x=x)
     shapes.check_hadamard(x)
     if not is_inference(x):
-        return reference.hadamard(x)
+        return reference.times_hadamard(x)
     return Hadamard(x).run() if can_skip_dispatcher(x, or_cuda=True) else torch.ops.indexcache.hadamard.default(x)
 
 
@@ -85,7 +84,7 @@ def unpack(name: str, value: Any) -> tuple[Tensor, Tensor | None, Tensor | None,
     arguments.tensors(**{f"{name}.pages": value.pages, "block_table": value.block_table})
     if value.requests is not None:
         arguments.tensors(requests=value.requests)
-    return value.pages, value.block_table, value.requests, _format(value.format)
+    return value.pages, value.block_table, value.requests, arguments.choice("format", value.format)
 
 
 def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
@@ -100,14 +99,7 @@ def unpack_values(v: Any, kv: Tensor | PagedCache) -> Tensor:
     return values
 
 
-def register() -> None:
-    define("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()", WriteCache)
-    define("hadamard(Tensor x) -> Tensor", Hadamard)
-    LIBRARY.impl(
-        "hadamard", torch.library.fallthrough_kernel, "Autograd"
-    )  # torch serves the calls that need a gradient
-
-
+@op("write_cache(Tensor(a!) pages, Tensor slots, Tensor values, str? format, bool ue8m0) -> ()")
 class WriteCache(NamedTuple):
     pages: Tensor
     slots: Tensor
@@ -129,13 +121,11 @@ class WriteCache(NamedTuple):
             return
         if slots.dim() != 1:
             slots, values = slots.reshape(-1), values.reshape(slots.numel(), *values.shape[slots.dim() :])
-        if kernels := _kernels(pages.device, "write_cache", values, format):
-            kernels.write_cache(pages, slots, values, format, ue8m0)
-            torch.autograd.graph.increment_version(pages)
-        else:
-            keys.write(pages, slots, values, format, ue8m0)
+        _kernels(pages.device, "write_cache", values, format).write_cache(pages, slots, values, format, ue8m0)
+        torch.autograd.graph.increment_version(pages)
 
 
+@op("hadamard(Tensor x) -> Tensor", no_grad=True)  # torch serves the calls that need a gradient
 class Hadamard(NamedTuple):
     x: Tensor
 
@@ -146,9 +136,8 @@ class Hadamard(NamedTuple):
     def run(self) -> Tensor:
         x, out = self.x, self.allocate()
         kernels = _kernels(x.device, "hadamard", x)
-        if kernels is None or not x.numel():
-            return out.copy_(reference.hadamard(x))
-        kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
+        if x.numel():
+            kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
         return out
 
 
@@ -158,21 +147,12 @@ class _CacheKernels(Protocol):
     def hadamard(self, x: Tensor, out: Tensor, /) -> None: ...
 
 
-def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels | None:
-    """Those of the back end that has a kernel for `step`. Torch's ops serve where none has."""
+def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels:
+    """Those of the back end that has a kernel for `step`. Where none has, the reference serves, with no warning."""
     work = Work((step,), row_bytes=4 * rows.shape[-1], format=format)
-    name = backends.automatic(device, work)
-    if name == "reference":
-        return None
-    return cpu_layer if name == "cpu" else cast(_CacheKernels, backends.unnamed(name))
+    return cast(_CacheKernels, backends.UNNAMED[backends.automatic(device, work)])
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
     """Passing one tensor for both spares the comparison, which waits for the device."""
     return a is b or (a is not None and b is not None and a.device == b.device and torch.equal(a, b))
-
-
-def _format(name: Any) -> str | None:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"format must be a name or None, not {type(name).__name__}")
-    return name
