@@ -105,5 +105,5 @@ def _filled(count: int, value: int, device: torch.device) -> Tensor:
 
 @functools.cache
 def _vllm_ops() -> Any:
-    importlib.import_module("vllm._C")
+    importlib.import_module("vllm.platforms").current_platform.import_kernels()  # the build for this CPU
     return torch.ops._C
