@@ -208,7 +208,7 @@ def test_disk_offload_and_logits_in_parts(tmp_path, monkeypatch):
     offloaded = _offloaded(model, tmp_path)
     expected = search(model, BATCHES)
     monkeypatch.setattr("indexcache.calibrate.calibration_model._MAX_LOGITS", 1)
-    offloaded.lm_head.register_forward_hook(lambda module, args, out: rows.append(len(out)))
+    offloaded.lm_head.register_forward_hook(lambda module, args, out: rows.append(out.shape[-2]))
     found = search(offloaded, BATCHES)
     assert offloaded.lm_head.weight.is_meta
     assert dict(found.path) == pytest.approx(dict(expected.path))

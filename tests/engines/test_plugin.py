@@ -94,4 +94,6 @@ def test_a_dense_model_keeps_the_tokens_that_patch_keeps(top_k):
 
 
 def _dense_layout():
-    return SimpleNamespace(config=SimpleNamespace(model_type="llama"), family=families.FAMILIES["llama"])
+    return SimpleNamespace(
+        config=SimpleNamespace(model_type="llama"), family=families.by_config({"model_type": "llama"})
+    )

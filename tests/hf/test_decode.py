@@ -83,6 +83,13 @@ def test_a_change_between_two_steps_is_noticed(change):
 
 
 @torch.no_grad()
+def test_a_replaced_rope_function_is_used(monkeypatch):
+    model, reference = dense(), dense(backend="reference")
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", lambda q, k, *angles: (q, k))
+    tiny.assert_close(decode(model), decode(reference))
+
+
+@torch.no_grad()
 def test_copies_of_a_model_and_of_a_cache_decode_apart():
     model = dense()
     twin, cache = copy.deepcopy(model), model(IDS[:, :27]).cache

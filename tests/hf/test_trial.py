@@ -73,6 +73,10 @@ def _later_indices(forward):
     return lambda *args, **kwargs: (forward(*args, **kwargs) - 1).clamp_min(0)
 
 
+def _negating_code(code):
+    return (lambda x: -x).__code__
+
+
 def _halved_results(function):
     return lambda *args, **kwargs: tuple(x / 2 for x in function(*args, **kwargs))
 
@@ -81,7 +85,13 @@ PLANTED = {
     "attention": ("glm_moe_dsa", modeling_glm_moe_dsa.GlmMoeDsaAttention, "forward", _halved_output, "a prompt"),
     "an indexer": ("glm_moe_dsa", modeling_glm_moe_dsa.GlmMoeDsaIndexer, "forward", _later_indices, "a prompt"),
     "the cache": ("llama", cache_utils.DynamicLayer, "update", _halved_results, "its continuation"),
-    "RoPE, which the decode step repeats": ("llama", modeling_llama, "rotate_half", lambda _: torch.neg, "one token"),
+    "RoPE, which the decode step repeats": (
+        "llama",
+        modeling_llama.rotate_half,
+        "__code__",
+        _negating_code,
+        "one token",
+    ),
 }
 
 

@@ -55,6 +55,8 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 def is_stock_function(function: Any) -> bool:
     """`functools.wraps` copies a function's `__module__` to its wrapper, but not its globals."""
+    if isinstance(function, nn.Module):  # as `kernels` makes of a function that it may replace
+        function = type(function).forward
     written_in = getattr(function, "__globals__", {}).get("__name__", "")
     return written_in.startswith(_LIBRARIES) and function.__module__.startswith(_LIBRARIES)
 

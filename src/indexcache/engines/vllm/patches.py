@@ -130,4 +130,4 @@ def _as_class(build: Callable[..., Any]) -> type:
 def _is_ours(config: Any) -> bool:
     if config.model_config is None or settings.is_asked_in_vain(config):
         return False
-    return settings.is_dsa(config) or settings.is_dense_and_asked(config)
+    return settings.is_dsa(config) or settings.asked_dense_family(config) is not None

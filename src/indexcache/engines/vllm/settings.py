@@ -10,6 +10,7 @@ from indexcache.attention import dense
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, sources
 from indexcache.engines.vllm import DENSE_MODELS, MODELS
 from indexcache.engines.vllm.scaled_rope import rope_scaling
+from indexcache.families.base_family import Family
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import PATTERN_KEYS, Layers, read_config, read_letters
 from indexcache.pattern.letters import check_count
@@ -24,18 +25,17 @@ def is_dsa(config: Any) -> bool:
     return config.model_config.architecture in MODELS
 
 
-def is_dense_and_asked(config: Any) -> bool:
-    """Whether this model has no indexer, and its config asks for a selection all the same."""
+def asked_dense_family(config: Any) -> Family | None:
+    """That of a model which has no indexer, if its config asks for a selection all the same."""
     model = config.model_config.hf_config
-    is_asked = any(getattr(model, key, None) is not None for key in ("index_topk", *PATTERN_KEYS))
-    return is_asked and families.by_config(read_config(model)).is_dense
+    keys = {key: value for key, value in vars(model).items() if value is not None} | {"model_type": model.model_type}
+    family = families.by_config(keys)
+    return family if family.is_dense and keys.keys() & {"index_topk", *PATTERN_KEYS} else None
 
 
 def is_asked_in_vain(config: Any) -> bool:
-    """Whether it is also of a type that does not select in vLLM."""
-    return (
-        is_dense_and_asked(config) and not families.by_config(read_config(config.model_config.hf_config)).engines_share
-    )
+    family = asked_dense_family(config)
+    return family is not None and not family.engines_share
 
 
 def check(config: Any) -> None:

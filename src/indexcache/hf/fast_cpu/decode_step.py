@@ -4,6 +4,7 @@ It updates the cache and calls the attention function as the stock layer does. I
 only while they are stock's and nothing watches them.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -72,6 +73,9 @@ def _prepare(layer: Any, hidden: Tensor, rope: Rope) -> "_PreparedLayer | None":
         return None
     if not all(map(changes.has_stock_forward, layer.modules())) or any(map(changes.has_hooks, layer.children())):
         return None
+    stock_code = sys.modules[type(attention).__module__]
+    if not all(map(changes.is_stock_function, (stock_code.apply_rotary_pos_emb, stock_code.rotate_half))):
+        return None
     if attention.config._attn_implementation == "eager" or not can_skip_dispatcher(*layer.parameters()):
         return None
     try:
@@ -87,13 +91,16 @@ class _PreparedLayer:
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         self._attention, self._snapshot = layer.self_attn, changes.Snapshot(layer)
-        self._attention_function = ALL_ATTENTION_FUNCTIONS[self._attention.config._attn_implementation]
+        self._implementation = self._attention.config._attn_implementation
+        self._attention_function = ALL_ATTENTION_FUNCTIONS[self._implementation]
         self._hidden = torch.empty_like(hidden)
         self._rope = rope and Rope(torch.empty_like(rope.cos), torch.empty_like(rope.sin))
         self._prepare_attention(layer)
         self._prepare_mlp(layer)
 
     def serves(self, hidden: Tensor, rope: Rope) -> bool:
+        if self._attention.config._attn_implementation != self._implementation:
+            return False
         has_like_angles = self._rope is None or all(map(_is_like, rope, self._rope))
         return has_like_angles and _is_like(hidden, self._hidden) and self._snapshot.is_current()
 
