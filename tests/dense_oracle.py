@@ -30,9 +30,9 @@ def with_oracle(model, pattern):
     full = [layer for layer, kind in enumerate(kinds) if kind in ("full_attention", "hybrid")]
     letters = dict(zip(full, pattern, strict=True))
 
-    def attention(module, q, k, v, seen, scaling=None, s_aux=None, **kwargs):
+    def attention(module, q, k, v, attention_mask, scaling=None, s_aux=None, **kwargs):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        logits = q @ k.mT * (scaling or q.shape[-1] ** -0.5)
+        logits, seen = q @ k.mT * (scaling or q.shape[-1] ** -0.5), attention_mask
         if module.layer_idx in letters and not _sees_later_tokens(seen):
             if letters[module.layer_idx] == "F":
                 latest.append(_selected(logits.detach(), seen))
@@ -46,6 +46,6 @@ def with_oracle(model, pattern):
     transformers.AttentionInterface.register(name, attention)
     transformers.AttentionMaskInterface.register(name, lambda **x: sdpa_mask(**x | {"allow_is_causal_skip": False}))
     config._attn_implementation, config._experts_implementation = {"": name}, "eager"
-    model.get_decoder().double()
-    model.get_output_embeddings().double()
+    for part in [model] if config is model.config else [model.get_decoder(), model.get_output_embeddings()]:
+        part.double()
     return model

@@ -33,6 +33,7 @@ SETTINGS = {
     "bamba": {"attn_layer_indices": [0, 2], "num_hidden_layers": 3},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_hidden_layers": 5, "num_kv_shared_layers": 0},
     "granitemoehybrid": _HYBRID,
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},
@@ -92,7 +93,8 @@ def outcome(model_type):
         patch(model, pattern, top_k=K)
     except ValueError as error:
         reason = re.sub(r"^this \S+ model", "it", str(error).rpartition("tiny model: ")[2])
-        return re.sub(r"layer \d+", "a layer", reason.removeprefix("attention stays dense, since ")).split(" for ")[0]
+        reason = re.sub(r" for .* differed.*", " differed from stock's", reason)
+        return re.sub(r"layer \d+", "a layer", reason.removeprefix("attention stays dense, since "))
 
     ids = tiny.make_tokens(length=30) % 29 + 3
     dense = _padded_logits(stock, ids, cached=False)

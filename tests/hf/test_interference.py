@@ -14,7 +14,7 @@ from indexcache.ops import linear
 
 DENSE = ["llama", "granitemoehybrid"]
 FAMILIES = [*tiny.FAMILIES, *DENSE]
-OPTIONS = {family: {"pattern": "FSFS", "top_k": 64} for family in DENSE}  # with which they give stock's results
+OPTIONS = {family: {"top_k": 64} for family in DENSE}  # with which they give stock's results
 LATENT = ["glm_moe_dsa", "deepseek_v32", "hy_v4", "axk2", "mistral_large4", "glm5_next", "dots3_note"]
 IDS = tiny.make_tokens(length=36)
 

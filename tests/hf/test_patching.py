@@ -169,12 +169,20 @@ def test_bad_arguments_leave_the_model_alone(arguments, error, cause):
     assert not is_patched(model)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3"])
-def test_other_models_are_refused_by_name(family):
+@pytest.mark.parametrize(
+    ("family", "keys", "reason"),
+    [
+        ("bloom", {}, "no layer that calls the attention function"),
+        ("t5", {}, "has an encoder"),
+        ("gemma2", {"num_hidden_layers": 2}, "soft-capped"),
+        ("deepseek_v3", {"index_head_dim": 128}, "an indexer that is not supported; .* glm_moe_dsa"),
+    ],
+)
+def test_other_models_are_refused_with_the_reason(family, keys, reason):
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
-    with pytest.raises(ValueError, match=f"{family} is not supported; the supported models are glm_moe_dsa"):
-        patch(model)
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **keys))
+    with pytest.raises(ValueError, match=f"{family}.*{reason}"):
+        patch(model, top_k=8)
 
 
 def test_older_releases_are_refused(monkeypatch):

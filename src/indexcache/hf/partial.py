@@ -3,6 +3,7 @@
 So each architecture still makes its own masks, angles and layer arguments, and the model itself is never changed.
 """
 
+import contextlib
 import copy
 import functools
 from collections import OrderedDict
@@ -94,7 +95,7 @@ class PartialRunner:
 
     def _no_embedding(self, hidden: Tensor) -> dict[nn.Module, Callable[..., Any]]:
         embedding = self._layout.whole_decoder.get_input_embeddings()
-        zeros = hidden.new_zeros(()).expand(*hidden.shape[:2], embedding.weight.shape[-1])
+        zeros = hidden.new_zeros(*hidden.shape[:2], embedding.weight.shape[-1])
         return {embedding: lambda *args, **kwargs: zeros}
 
     def _note_calls(self, tokens: Tensor, as_output: Callable[[Tensor], Any]) -> tuple[list[Tensor], list[LayerCall]]:
@@ -109,7 +110,7 @@ class PartialRunner:
         self._run_decoder(dict.fromkeys(self._layers, note), tokens, ForwardPass(), None, {})
         states = {(hidden.data_ptr(), hidden.shape) for hidden in entering}
         if len(entering) != len(self._layers) or len(states) > 1 or entering[0].shape[:2] != tokens.shape:
-            raise ValueError(f"{self._layout.config.model_type} does more than run its layers in turn")
+            raise self._inseparable()
         return entering, calls
 
     @functools.cached_property
@@ -117,13 +118,20 @@ class PartialRunner:
         """Some decoders take a layer's result as a tensor, and others as the first of a pair."""
         if not self._layout.family.is_dense:
             return _as_pair if self._layout.family.returns_indices else _as_tensor
-        device = self._layout.input_device
-        try:
-            with torch.no_grad():
-                self._note_calls(torch.zeros(1, 1, dtype=torch.int64, device=device), _as_tensor)
-        except (ValueError, IndexError):
-            return _as_pair
-        return _as_tensor
+        token = torch.zeros(1, 1, dtype=torch.int64, device=self._layout.input_device)
+        with contextlib.suppress(ValueError, IndexError):
+            self._note_calls(token, _as_tensor)
+            return _as_tensor
+        second = torch.zeros(())
+        _, calls = self._note_calls(token, lambda hidden: (hidden, second))
+        if any(argument is second for call in calls for argument in (*call.args, *call.kwargs.values())):
+            raise self._inseparable()
+        return _as_pair
+
+    def _inseparable(self) -> ValueError:
+        return ValueError(
+            f"{self._layout.config.model_type} does more than run its layers in turn, so all run together"
+        )
 
 
 def _as_tensor(hidden: Tensor) -> Tensor:
