@@ -103,13 +103,15 @@ class PartialRunner:
         calls: list[LayerCall] = []
 
         def note(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            first = entering[0] if entering else hidden_states
+            if hidden_states.shape[:2] != tokens.shape or not hidden_states.is_set_to(first):
+                raise self._inseparable()
             entering.append(hidden_states)
             calls.append(LayerCall(args, kwargs))
             return as_output(hidden_states)
 
         self._run_decoder(dict.fromkeys(self._layers, note), tokens, ForwardPass(), None, {})
-        states = {(hidden.data_ptr(), hidden.shape) for hidden in entering}
-        if len(entering) != len(self._layers) or len(states) > 1 or entering[0].shape[:2] != tokens.shape:
+        if len(calls) != len(self._layers):
             raise self._inseparable()
         return entering, calls
 
