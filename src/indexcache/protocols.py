@@ -1,10 +1,17 @@
-"""Names for the transformers objects that we use.
+"""Names for the transformers objects that we use, and for tensors in modules that must not import torch.
 
-They are aliases of Any, and only tell a reader what is meant. Each family's config, modules and cache have attributes
-of their own, which transformers sets at run time and does not declare, so a type checker could not check their use.
+The first are aliases of Any, and only tell a reader what is meant. Each family's config, modules and cache have
+attributes of their own, which transformers sets at run time and does not declare, so no type checker knows them.
 """
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor as Tensor
+
+    from indexcache.attention.chunks import Tokens as Tokens
+else:
+    Tensor = Tokens = Any
 
 Config: TypeAlias = Any
 Cache: TypeAlias = Any

@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indexcache.calibrate import verdict
 from indexcache.calibrate.corpus.records import mended
@@ -14,10 +14,7 @@ from indexcache.cli import model_options as models
 from indexcache.cli import options, text
 from indexcache.files import read_stream, read_text
 from indexcache.progress import bar
-from indexcache.protocols import Tokenizer
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from indexcache.protocols import Tensor, Tokenizer
 
 _PROMPT_CONTEXT = 8  # tokens that are decoded again with the new ones
 
@@ -102,7 +99,7 @@ class _Streamer:
         self._prompt_characters: int | None = None
         self.text = ""  # what has been shown
 
-    def put(self, tokens: "Tensor") -> None:
+    def put(self, tokens: Tensor) -> None:
         if self._prompt_characters is None:
             # Decoding the new tokens alone would lose the space before them with some tokenizers.
             self._tokens = tokens.flatten().tolist()[-_PROMPT_CONTEXT:]

@@ -9,8 +9,7 @@ from indexcache.families.dense_family import Dense
 from indexcache.families.dots3_note import Dots3Note
 from indexcache.families.glm5_next import Glm5Next
 from indexcache.families.glm_moe_dsa import GlmMoeDsa
-from indexcache.families.hy_v4 import HYV4
-from indexcache.families.hy_v4_vl import HYV4VL
+from indexcache.families.hy_v4 import HYV4, HYV4VL
 from indexcache.families.kolibri1_1 import Kolibri11
 from indexcache.families.minimax_m3_vl import MiniMaxM3VL
 from indexcache.families.mistral_large4 import MistralLarge4

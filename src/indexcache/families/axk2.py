@@ -1,16 +1,7 @@
 """A.X-K2: DeepSeek-V3.2's indexer, and one projection for the query and an output gate."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.latent_family import LatentFamily
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.attention.chunks import Tokens
-    from indexcache.protocols import LatentModule
+from indexcache.protocols import LatentModule, Tensor, Tokens
 
 
 class AXK2(LatentFamily):

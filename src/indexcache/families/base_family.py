@@ -81,7 +81,8 @@ class Family:
 
     def kv_source(self, config: Config, layer: int) -> int:
         """The layer whose keys and values this one attends to."""
-        return layer
+        sources = getattr(config, "kv_source_layers", None)
+        return sources[layer] if sources else layer
 
     def residual_width(self, config: Config) -> int:
         """The numbers for each token that pass from one layer to the next."""

@@ -1,13 +1,7 @@
 """Dense models of any architecture. They have no indexer, so their own queries and keys serve as one."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import ConfigKeys, Family, listed
-
-if TYPE_CHECKING:
-    from indexcache.protocols import AttentionModule, Config, IndexerModule
+from indexcache.protocols import AttentionModule, Config, IndexerModule
 
 # "attention" is how some published configs spell the first, and "hybrid" has a recurrent part beside it.
 _SEE_EVERYTHING = ("full_attention", "attention", "hybrid")

@@ -1,16 +1,7 @@
 """Dots 3 Note: rescaled latents, a gate for each head, and sliding layers between the indexed ones."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.latent_family import LatentFamily
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.attention.chunks import Tokens
-    from indexcache.protocols import AttentionModule, LatentModule
+from indexcache.protocols import AttentionModule, LatentModule, Tensor, Tokens
 
 
 class Dots3Note(LatentFamily):

@@ -3,16 +3,8 @@
 Each method applies a layer's own modules to some tokens. RoPE, caching, selection and attention are the core's.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.protocols import AttentionModule, GroupedModule
+from indexcache.protocols import AttentionModule, GroupedModule, Tensor
 
 
 class GroupedFamily(Family):

@@ -1,16 +1,7 @@
-"""Hy4: the indexer rotates its last columns, and attention has sinks and an output gate."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Hy4, with or without vision: the indexer rotates its last columns, and attention has sinks and an output gate."""
 
 from indexcache.families.latent_family import LatentFamily
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.attention.chunks import Tokens
-    from indexcache.protocols import LatentModule
+from indexcache.protocols import LatentModule, Tensor, Tokens
 
 
 class HYV4(LatentFamily):
@@ -23,3 +14,8 @@ class HYV4(LatentFamily):
     def query(self, attention: LatentModule, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         query, _ = super().query(attention, tokens)
         return query, attention.gate_proj(tokens.hidden).unflatten(-1, (-1, attention.v_head_dim)).sigmoid()
+
+
+class HYV4VL(HYV4):
+    model_type = "hy_v4_vl"
+    attention_class = "HYV4VLAttention"

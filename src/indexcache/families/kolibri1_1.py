@@ -28,6 +28,3 @@ class Kolibri11(GroupedFamily):
 
     def selection_width(self, config: Config, top_k: int) -> int:
         return self.dense_length(config, top_k)
-
-    def kv_source(self, config: Config, layer: int) -> int:
-        return config.kv_source_layers[layer]

@@ -3,17 +3,8 @@
 Each method applies a layer's own modules to some tokens. RoPE, caching, selection and attention are the core's.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.attention.chunks import Tokens
-    from indexcache.protocols import IndexerModule, LatentModule
+from indexcache.protocols import IndexerModule, LatentModule, Tensor, Tokens
 
 
 class LatentFamily(Family):

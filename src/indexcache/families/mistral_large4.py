@@ -1,25 +1,13 @@
 """Mistral Large 4: queries scaled by position, layers without RoPE, and layers that read another's rows."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.latent_family import LatentFamily
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.attention.chunks import Tokens
-    from indexcache.protocols import Config, IndexerModule, LatentModule
+from indexcache.protocols import IndexerModule, LatentModule, Tensor, Tokens
 
 
 class MistralLarge4(LatentFamily):
     model_type = "mistral_large4"
     attention_class = "MistralLarge4TextAttention"
     stock_shares = returns_indices = True
-
-    def kv_source(self, config: Config, layer: int) -> int:
-        return config.kv_source_layers[layer]
 
     def shared_kv_name(self, attention: LatentModule) -> str | None:
         return "rope" if attention.use_rope else "nope"

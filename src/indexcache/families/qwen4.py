@@ -1,16 +1,8 @@
 """Qwen's indexer models: linear attention between the indexed layers, and indexer keys that are means of tokens."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from indexcache.families.base_family import ConfigKeys, listed
 from indexcache.families.grouped_family import GroupedFamily
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from indexcache.protocols import AttentionModule, Config, GroupedModule, IndexerModule
+from indexcache.protocols import AttentionModule, Config, GroupedModule, IndexerModule, Tensor
 
 
 class Qwen4(GroupedFamily):
