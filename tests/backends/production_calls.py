@@ -1,6 +1,7 @@
 """Triton's launchers at the published models' shapes. Each call takes an architecture's name."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -81,7 +82,8 @@ def attention_backward(architecture, heads, groups, head_dim, v_dim):
     q, rows = empty(1, 4, heads, head_dim, dtype=BF16), cache(groups, head_dim)
     outputs = Outputs(empty(1, 4, heads, v_dim, dtype=BF16), empty(1, 4, heads, dtype=FP32))
     call = Attention(q, Keys(rows), empty(1, 4, 2048), 0.1, None, v=rows if groups > 1 else None)
-    backward_launch.sparse_attention(architecture, outputs, outputs, call)
+    with mock.patch.object(backward_launch, "architecture", return_value=architecture):
+        backward_launch.sparse_attention(outputs, outputs, call)
 
 
 def scores_backward(architecture, heads, candidates=0, dtype=BF16):
@@ -89,7 +91,8 @@ def scores_backward(architecture, heads, candidates=0, dtype=BF16):
     listed = empty(1, 4, candidates) if candidates else None
     indexer = Indexer(q, Keys(empty(1, 32_768, 128, dtype=dtype)), weights, None, None, False, candidates=listed)
     saved = empty(1, 4, indexer.columns, dtype=FP32)
-    backward_launch.index_scores(architecture, saved, saved, indexer)
+    with mock.patch.object(backward_launch, "architecture", return_value=architecture):
+        backward_launch.index_scores(saved, saved, indexer)
 
 
 CALLS = {

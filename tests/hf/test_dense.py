@@ -169,7 +169,7 @@ def test_other_ways_to_generate(options):
 @torch.no_grad()
 def test_the_cache_is_stocks_and_grows_in_place(monkeypatch):
     monkeypatch.setattr("indexcache.attention.chunks.CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr("indexcache.hf.kv_cache._HUGE_BYTES", 0)
+    monkeypatch.setattr("indexcache.backends.cpu._HUGE_PAGE", 4096)
     model, ids = tiny.make_model("qwen3"), tiny.make_tokens(length=60)
     cache = model(ids[:, :K]).cache
     stock_state = sorted(vars(cache.layers[0]))

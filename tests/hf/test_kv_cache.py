@@ -53,10 +53,8 @@ def test_caches_that_share_a_prefix_do_not_write_over_each_other(family):
             tiny.assert_close(model(tokens[:, span], cache=own).logits, model(tokens).logits[:, span])
 
 
-@pytest.mark.parametrize("huge_bytes", [0, 1 << 40])
 @main_families
-def test_a_cache_may_pass_between_autograd_modes(family, huge_bytes, monkeypatch):
-    monkeypatch.setattr("indexcache.hf.kv_cache._HUGE_BYTES", huge_bytes)
+def test_a_cache_may_pass_between_autograd_modes(family):
     model, ids = tiny.make_model(family), tiny.make_tokens()
     with torch.inference_mode():
         model, cache = _prefilled(model, ids, 28)

@@ -71,18 +71,16 @@ def test_it_can_be_switched_off(name, monkeypatch, native_calls, recwarn):
     monkeypatch.setenv(gates.DISABLE_VARIABLE, name)
     assert torch.equal(linear(X, WEIGHT), functional.linear(X, WEIGHT))
     with pytest.raises(RuntimeError, match="switched off"):
-        torch.ops.indexcache.linear(X, WEIGHT, None, "cpu")
+        torch.ops.indexcache.linear(X, WEIGHT, None)
     assert not native_calls
     assert not recwarn
 
 
 def test_the_op_checks_its_own_arguments():
-    assert set(torch.library.opcheck(torch.ops.indexcache.linear.default, (X, WEIGHT, None, "cpu")).values()) == {
-        "SUCCESS"
-    }
+    assert set(torch.library.opcheck(torch.ops.indexcache.linear.default, (X, WEIGHT, None)).values()) == {"SUCCESS"}
     for x, bias in ((X[..., :32], None), (X.expand(2**40, 2, 64), None), (X.double(), None), (X, torch.ones(3))):
         with pytest.raises(ValueError, match="must"):
-            torch.ops.indexcache.linear(x, WEIGHT, bias, "cpu")
+            torch.ops.indexcache.linear(x, WEIGHT, bias)
 
 
 @torch.no_grad()

@@ -21,8 +21,8 @@ def test_the_kernel_serves_only_where_torch_is_not_needed(native_calls, monkeypa
 
 
 def test_the_ops_are_registered():
-    torch.library.opcheck(torch.ops.indexcache.norm_rope.default, (X, "cpu", *STEPS))
-    torch.library.opcheck(torch.ops.indexcache.append_rows.default, (torch.zeros(2, 5, 8), X, None, 1, "cpu", *STEPS))
+    torch.library.opcheck(torch.ops.indexcache.norm_rope.default, (X, *STEPS))
+    torch.library.opcheck(torch.ops.indexcache.append_rows.default, (torch.zeros(2, 5, 8), X, None, 1, *STEPS))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ _BACKENDS: dict[str, Backend] = {"cpu": cpu, "triton": triton, "metal": metal, "
 NAMES = tuple(_BACKENDS)  # in order of preference
 UNNAMED = {  # for a call that names no back end
     **_BACKENDS,
-    "triton": cast(Backend, fallback.WithFallback("triton", triton, "cuda")),
-    "metal": cast(Backend, fallback.WithFallback("metal", metal, "mps")),
+    "triton": cast(Backend, fallback.WithFallback("triton", triton, reference, "cuda")),
+    "metal": cast(Backend, fallback.WithFallback("metal", metal, reference, "mps")),
 }
 
 

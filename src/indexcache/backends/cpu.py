@@ -1,6 +1,8 @@
 """The C++ back end: packs each op's arguments as csrc/ops.h and csrc/layer_ops.h declare them."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 import struct
 import threading
@@ -17,6 +19,7 @@ from indexcache.cache.formats import FORMATS
 from indexcache.cache.keys import Keys
 
 _CPU = torch.device("cpu")
+_HUGE_PAGE = 2 << 20
 _CERTIFY = {"where it pays": 0, "always": 1, "never": 2}
 
 
@@ -131,6 +134,19 @@ def peak_flops(operand_bytes: int, rounds: int) -> int:
     counts = torch.empty(torch.get_num_threads(), dtype=torch.int64)
     native.call("peak_flops", native.describe(counts) + struct.pack("=qq", operand_bytes, rounds))
     return 2 * int(counts.sum())
+
+
+def empty_on_huge_pages(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty`, on huge pages where Linux has them.
+
+    Attention gathers rows up to half faster from those, and faulting small ones in can take as long as filling them.
+    """
+    tensor = like.new_empty(shape, dtype=dtype)
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def _describe_keys(keys: Keys) -> bytes:

@@ -1,19 +1,17 @@
 """The C++ kernels for training: packs each op's arguments as the `Call` in its own csrc file declares them."""
 
-import ctypes
 import math
-import mmap
 import struct
 
 import torch
 from torch import Tensor
 
 from indexcache.backends import native
+from indexcache.backends.cpu import empty_on_huge_pages
 from indexcache.backends.gradients import AttentionGradients, Outputs, ScoresGradients, with_group_axis
 from indexcache.backends.interface import Attention, Indexer
 
 _ROW_UNIT = 32  # kStrip: the kernels add to whole strips of a row
-_HUGE_PAGE = 2 << 20
 
 
 def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
@@ -31,7 +29,7 @@ def sparse_attention(grads: Outputs, saved: Outputs, attention: Attention) -> At
     k = keys.pages
     indices = with_group_axis(indices).expand(-1, -1, keys.groups, -1)
     sink = None if sink is None else sink.float()
-    grad_q = _empty(q, q.shape, torch.float32 if q.dtype == torch.float16 else q.dtype)
+    grad_q = empty_on_huge_pages(q, q.shape, torch.float32 if q.dtype == torch.float16 else q.dtype)
     grad_k = _padded_zeros(k)
     grad_v = None if v is None else _padded_zeros(v)
     sink_parts = None if sink is None else saved.lse.new_empty(saved.lse.shape)
@@ -61,21 +59,11 @@ def _grouped(tensor: Tensor | None) -> Tensor | None:
 
 def _padded_zeros(like: Tensor) -> Tensor:
     width = math.ceil(like.shape[-1] / _ROW_UNIT) * _ROW_UNIT
-    return _empty(like, (*like.shape[:-1], width), torch.float32).zero_()
+    return empty_on_huge_pages(like, (*like.shape[:-1], width), torch.float32).zero_()
 
 
 def _unpadded(gradient: Tensor, like: Tensor) -> Tensor:
     """In the shape and dtype of `like`."""
     if gradient.shape == like.shape and gradient.dtype == like.dtype:
         return gradient
-    return _empty(like, like.shape, like.dtype).copy_(gradient[..., : like.shape[-1]])
-
-
-def _empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """On huge pages where Linux has them: faulting in a long context's gradient can take as long as computing it."""
-    tensor = like.new_empty(shape, dtype=dtype)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % _HUGE_PAGE
-        start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor
+    return empty_on_huge_pages(like, like.shape, like.dtype).copy_(gradient[..., : like.shape[-1]])

@@ -4,15 +4,14 @@ import functools
 import warnings
 from typing import Any
 
-from indexcache.backends import reference
 from indexcache.backends.interface import BuildError
 
 
 class WithFallback:
     """A back end that nobody named. Its kernels are built at their first call, so that is when one may fail."""
 
-    def __init__(self, name: str, backend: object, device_type: str) -> None:
-        self.name, self.backend, self.device_type = name, backend, device_type
+    def __init__(self, name: str, backend: object, fallback: object, device_type: str) -> None:
+        self.name, self.backend, self.fallback, self.device_type = name, backend, fallback, device_type
 
     def __getattr__(self, attribute: str) -> Any:
         def run(*arguments: Any) -> Any:
@@ -20,7 +19,7 @@ class WithFallback:
                 return getattr(self.backend, attribute)(*arguments)
             except BuildError as error:
                 warn_once(self.device_type, f"{self.name}: {error}")
-                return getattr(reference, attribute)(*arguments)
+                return getattr(self.fallback, attribute)(*arguments)
 
         setattr(self, attribute, run)
         return run

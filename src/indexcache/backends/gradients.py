@@ -36,7 +36,7 @@ class AttentionGradients(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A back end's own backward passes. Each gradient is contiguous, in fp32 or in the dtype of its input."""
+    """A back end's passes, or this module's. Each gradient is contiguous, in fp32 or in the dtype of its input."""
 
     def index_scores(self, grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients: ...
 
@@ -84,9 +84,9 @@ def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradie
 
 
 @own_precision
-def sparse_attention(grad_out: Tensor, grad_lse: Tensor, attention: Attention) -> AttentionGradients:
-    """It needs no saved outputs."""
-    q, keys = attention.q, attention.keys
+def sparse_attention(grads: Outputs, saved: Outputs | None, attention: Attention) -> AttentionGradients:
+    """It does not read the saved outputs."""
+    q, keys, (grad_out, grad_lse) = attention.q, attention.keys, grads
     grad_q, grad_kv, grad_sink = q.new_zeros(q.shape), _zeros_like(keys.pages), grad_lse.new_zeros(q.shape[2])
     grad_v = grad_kv if attention.v is None else _zeros_like(attention.v)
     totals = AttentionGradients(

@@ -1,4 +1,4 @@
-"""The specification: every op in plain PyTorch, on any device, in tiles of bounded size.
+"""The specification: every public op in plain PyTorch, on any device, in tiles of bounded size.
 
 Sums are taken in float64 and rounded once. A matrix product adds in an order that depends on its shape and
 the thread count, which would show in fp32 but is about 2^-29 of an fp32 step here. MPS has no float64.
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from indexcache.backends.interface import Attention, Indexer, Pooling
-from indexcache.backends.row_steps import RowSteps
 from indexcache.backends.tiles import KEY_TILE, attention_elements, own_precision, query_tiles, scoring_elements, spans
 from indexcache.cache import int8
 from indexcache.cache.keys import Keys, write
@@ -86,13 +85,6 @@ def sparse_attention(attention: Attention, out: Tensor, lse: Tensor, max_logits:
         _attend(out[:, :, heads], lse[:, :, heads], largest, attention.group(group))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
-    for rows in spans(weight.shape[-2], KEY_TILE):
-        sums = (weight[..., rows, :].double() @ x.double()[..., None])[..., 0]
-        out[..., rows] = sums if bias is None else sums + bias[rows]
-
-
 def hadamard(x: Tensor, out: Tensor) -> None:
     out.copy_(times_hadamard(x))
 
@@ -104,15 +96,6 @@ def times_hadamard(x: Tensor) -> Tensor:
         a, b = wide.unflatten(-1, (head_dim // (2 * half), 2, half)).unbind(-2)
         wide, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
     return (wide * head_dim**-0.5).to(x.dtype)
-
-
-def append_rows(cache: Tensor, x: Tensor, steps: RowSteps, starts: Tensor | None, offset: int) -> None:
-    """Token t of row b of `x` [B,T,D] or [B,T,H,D] goes to place `starts[b] + offset + t` of `cache`, if it has one."""
-    places = cache.transpose(1, 2) if cache.dim() == 4 else cache
-    for row, tokens in enumerate(steps.apply(x)):
-        first = offset + (0 if starts is None else int(starts[row]))
-        for place in range(max(first, 0), min(first + len(tokens), places.shape[1])):
-            places[row, place] = tokens[place - first]
 
 
 def attention_weights(

@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from indexcache.backends.interface import Attention, Indexer
 
@@ -50,11 +51,11 @@ def attention_elements(attention: Attention) -> int:
 
 
 def own_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Keeps the caller's autocast away from a function whose first argument is a tensor."""
+    """Keeps the caller's autocast away from a function whose first argument is a tensor, or a tuple of them."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        first: Any = args[0]
+        first = pytree.tree_leaves(args[0])[0]
         if not torch.amp.is_autocast_available(first.device.type):
             return function(*args, **kwargs)
         with torch.autocast(first.device.type, enabled=False):

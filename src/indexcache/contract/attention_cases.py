@@ -145,19 +145,6 @@ def empty_inputs(run: Target) -> None:
         expect(lse, torch.full((batch, queries, 2), -math.inf))
 
 
-@case
-def gradients(run: Target) -> None:
-    q, kv, indices = _inputs(2, 6, 3, 10, 20, 9, torch.float32)
-    indices[0, 2] = -1
-    for sink in (None, torch.randn(3)):
-        leaves = [x.requires_grad_() for x in (q, kv, sink) if x is not None]
-        upstream = torch.randn(2, 6, 3, 7), torch.randn(2, 6, 3)
-        found = run(sparse_attention, q, kv, indices, scale=0.4, v_dim=7, sink=sink)
-        exact = formulas.attention(q, kv, indices, 0.4, 7, sink)[:2]
-        grads = (torch.autograd.grad(outputs, leaves, upstream) for outputs in (found, exact))
-        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
-
-
 def _inputs(
     batch: int, queries: int, heads: int, head_dim: int, keys: int, k: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,7 @@ from indexcache.contract import gradient_formulas
 from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled, spoil_unlisted
 from indexcache.contract.target import Target, case, expect, expect_dtype, expect_same, expect_within, threads
 from indexcache.ops import index_scores, sparse_attention
-from indexcache.ops.backward import own_kernels
+from indexcache.ops.backward import kernels_for
 
 Leaves = dict[str, Tensor]
 
@@ -168,7 +168,7 @@ def _differentiate(
 
 
 def _has_kernels(run: Target) -> bool:
-    return own_kernels(run.backend, run.device, Work(("backward",))) is not None
+    return kernels_for(run.backend, run.device, Work(("backward",))) is not gradients
 
 
 def _check_attention(

@@ -159,32 +159,6 @@ def empty_inputs(run: Target) -> None:
         expect(run(sparse_attention, q, k, none, v=k[..., :2], scale=1.0)[0], torch.zeros(batch, queries, 4, 2))
 
 
-@case
-def gradients_of_scores(run: Target) -> None:
-    keys = 70 if run.emulated else 1100
-    q, k, weights, bias = torch.randn(2, 3, 4, 8), _cache(2, keys, 2, 8, torch.float32), *torch.randn(2, 2, 3, 4)
-    leaves, ends = [x.requires_grad_() for x in (q, k, weights, bias)], torch.tensor([0, 30, keys - 5])
-    for candidates in (None, _random_candidates(random.Random(0), 2, 3, keys, count=keys - 9)):
-        found = run(index_scores, q, k, weights, bias=bias, candidates=candidates, ends=ends)
-        exact = _at(formulas.scores(q, k, weights, bias=bias, ends=ends)[0], candidates)
-        upstream = torch.randn(found.shape)
-        grads = (torch.autograd.grad(scores, leaves, upstream) for scores in (found, exact))
-        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-3)
-
-
-@case
-def gradients_of_attention(run: Target) -> None:
-    q, sink = torch.randn(2, 3, 6, 10), torch.randn(6)
-    k, own_values = _cache(2, 20, 2, 10, torch.float32), _cache(2, 20, 2, 12, torch.float32)
-    for lists, v in (((2, 3, 9), own_values), ((2, 3, 2, 9), own_values), ((2, 3, 2, 9), None)):
-        indices, leaves = torch.randint(-3, 22, lists), [x.requires_grad_() for x in (q, k, sink, v) if x is not None]
-        upstream = torch.randn(2, 3, 6, 7), torch.randn(2, 3, 6)
-        found = run(sparse_attention, q, k, indices, v=v, scale=0.4, v_dim=7, sink=sink)
-        exact = formulas.attention(q, k, indices, 0.4, 7, sink, v)[:2]
-        grads = (torch.autograd.grad(outputs, leaves, upstream) for outputs in (found, exact))
-        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
-
-
 def _cache(batch: int, keys: int, groups: int, head_dim: int, dtype: torch.dtype) -> Tensor:
     """[B,S,G,D] as transformers keeps it: the start of a longer buffer [B,G,*,D]."""
     return torch.randn(batch, groups, keys + 3, head_dim).to(dtype)[:, :, :keys].transpose(1, 2)
@@ -209,7 +183,7 @@ def _check_the_rest(
     candidates = _random_candidates(rng, batch, queries, keys, count=rng.choice([1, 20, 200]))
     stored = _paged(run, rng, k)[0] if rng.random() < 0.5 else k
     listed = run(index_scores, q, stored, weights, candidates=scrambled(candidates, rng), **options)
-    expect_same(listed, _at(full, candidates))
+    expect_same(listed, full.gather(-1, candidates.clamp_min(0).long()).where(candidates >= 0, -INF))
 
     top_k, order, offset = rng.choice([1, 8, 100]), rng.choice(["position", "score"]), rng.choice([0, 5])
     if rng.random() < 0.5:
@@ -227,12 +201,6 @@ def _random_candidates(rng: random.Random, batch: int, queries: int, keys: int, 
         columns = priority.argsort(stable=True)[: rng.choice([count, rng.randint(0, count)])]
         row[: len(columns)] = columns.sort().values
     return candidates
-
-
-def _at(scores: Tensor, candidates: Tensor | None) -> Tensor:
-    if candidates is None:
-        return scores
-    return scores.gather(-1, candidates.clamp_min(0).long()).where(candidates >= 0, -INF)
 
 
 def _paged(run: Target, rng: random.Random, *tensors: Tensor) -> list[PagedCache]:

@@ -26,7 +26,7 @@ def random_layers(run: Target) -> None:
             weight = weight.mT.contiguous().mT
         elif rng.random() < 0.6:
             bias = scrambled(torch.randn(outputs).to(dtype), rng)
-        if run.backend in ("cpu", "reference"):
+        if run.backend == "cpu":
             found = run(_op, scrambled(x, rng), weight, bias)
             expect_dtype(found, dtype)
             expect_within(found, *formulas.linear(x, weight, bias))
@@ -92,4 +92,4 @@ def _linear_backend(run: Target) -> str:
 
 def _op(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """Unlike `linear`, it leaves no small layer to torch."""
-    return torch.ops.indexcache.linear(x, weight, bias, backend)
+    return torch.ops.indexcache.linear(x, weight, bias)

@@ -60,13 +60,13 @@ def hadamard_has_the_bits_of_the_specification(run: Target) -> None:
 
 @case
 def norms_and_rope_round_as_separate_ops_do(run: Target) -> None:
-    if run.backend not in ("cpu", "reference"):
+    if run.backend != "cpu":
         return  # the others leave these steps to torch
     for rng in run.trials(32):
         batch, length, heads, size = rng.choice([1, 3]), rng.choice([1, 5]), rng.choice([(), (2,)]), rng.choice([6, 90])
         x = (3 * torch.randn(batch, length, *heads, size) + 1).to(rng.choice(FLOATS[:2]))
         steps = _random_steps(rng, x)
-        found = run(lambda x, backend: torch.ops.indexcache.norm_rope(x, backend, *steps), scrambled(x, rng))  # noqa: B023
+        found = run(lambda x, backend: torch.ops.indexcache.norm_rope(x, *steps), scrambled(x, rng))  # noqa: B023
         wanted = steps.apply(x)
         if steps.weight is None:
             expect_same(found, wanted)
@@ -75,7 +75,7 @@ def norms_and_rope_round_as_separate_ops_do(run: Target) -> None:
 
         cache = torch.full((batch, *heads, 7, size), 9, dtype=x.dtype)
         starts, offset, filled = torch.randint(-3, 8, (batch,)), rng.randrange(2), cache.clone()
-        append_rows(cache, x, steps, starts=starts, offset=offset, backend=run.backend)
+        append_rows(cache, x, steps, starts=starts, offset=offset)
         for row, token in itertools.product(range(batch), range(length)):
             if 0 <= (place := int(starts[row]) + offset + token) < 7:
                 filled[row, ..., place, :] = found[row, token]

@@ -6,17 +6,14 @@ rest, so a cache that was copied, cropped or reordered moves to a buffer of its 
 """
 
 import functools
-import math
 import weakref
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
+from indexcache.backends.cpu import empty_on_huge_pages
 from indexcache.protocols import Cache
-
-_HUGE_BYTES, _LINE_BYTES = 4 << 20, 64
 
 # The offset, shape and strides of the newest view of each buffer. This refers to no tensor, so a buffer is found only
 # through what the cache holds now, and is freed with that.
@@ -179,19 +176,9 @@ def _lengthened(rows: Tensor, length: int) -> Tensor:
 def _in_new_buffer(parts: list[Tensor], length: int) -> Tensor:
     """As `_lengthened`, for rows whose `parts` are to lie side by side."""
     widths = [part.shape[-1] for part in parts]
-    rows = _new_buffer(parts[0], length, sum(widths)).narrow(-2, 0, length)
+    shape = (*parts[0].shape[:-2], length + max(64, length // 16), sum(widths))
+    rows = empty_on_huge_pages(parts[0], shape, parts[0].dtype).narrow(-2, 0, length)
     for place, part in zip(rows.narrow(-2, 0, parts[0].shape[-2]).split(widths, -1), parts, strict=True):
         place.copy_(part)
     _NEWEST[rows.untyped_storage()] = rows.storage_offset(), rows.shape, rows.stride()
     return rows
-
-
-def _new_buffer(like: Tensor, length: int, width: int) -> Tensor:
-    shape = (*like.shape[:-2], length + max(64, length // 16), width)
-    size = math.prod(shape) * like.element_size()
-    if not like.is_cpu or type(like) is not Tensor or size < _HUGE_BYTES:
-        return like.new_empty(shape)
-    # Attention gathers rows from all over, which is up to half faster on huge pages. NumPy asks Linux for those.
-    memory = torch.from_numpy(numpy.empty(size + _LINE_BYTES, numpy.uint8))
-    start = -memory.data_ptr() % _LINE_BYTES
-    return memory[start : start + size].view(like.dtype).view(shape)

@@ -3,26 +3,23 @@
 Each is an op of its own, so that torch.compile neither unrolls its loops nor looks inside its kernels.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, TypeVar
+import importlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from indexcache import backends
-from indexcache.backends import cpu_backward, fallback, gradients
+from indexcache.backends import fallback, gradients
 from indexcache.backends.gates import Work
 from indexcache.backends.gradients import AttentionGradients, Kernels, Outputs
-from indexcache.backends.interface import Attention, BuildError, Indexer
-from indexcache.backends.triton import backward_entry as triton_backward
+from indexcache.backends.interface import Attention, Indexer
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.attention import SparseAttention
 from indexcache.ops.library import batched, batched_or_none, op
 
-_KERNELS: dict[str, Kernels] = {"cpu": cpu_backward, "triton": triton_backward}
-_T = TypeVar("_T")
+_MODULES = {"cpu": "cpu_backward", "triton": "triton.backward_launch"}  # by name, since the second imports Triton
 _SCORES = "Tensor grad, Tensor scores, Tensor q, Tensor k, Tensor weights"
 _ATTENTION = "Tensor grad_out, Tensor grad_lse, Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
 # An op's outputs are fixed, so each backward has an overload that adds the gradient of its optional input.
@@ -55,13 +52,9 @@ class ScoresBackward(NamedTuple):
         keys = Keys(self.k).normalised(q, has_batch)
         indexer = Indexer(q, keys, weights, starts=None, ends=None, int8=False, bias=bias, candidates=candidates)
         work = Work(("backward",), queries=q.shape[1], row_bytes=q.shape[-1] * keys.operand(q).itemsize)
-        kernels = own_kernels(self.backend, q.device, work) if scores.numel() and not keys.is_empty else None
-        in_pytorch = partial(gradients.index_scores, grad, scores, indexer)
-        if kernels is None:
-            grads = in_pytorch()
-        else:
-            grads = _unless_unbuilt(partial(kernels.index_scores, grad, scores, indexer), in_pytorch, self.backend, q)
-        return tuple(map(_like, self._inputs(), grads))
+        is_empty = not scores.numel() or keys.is_empty
+        kernels = gradients if is_empty else kernels_for(self.backend, q.device, work)
+        return tuple(map(_like, self._inputs(), kernels.index_scores(grad, scores, indexer)))
 
     def _inputs(self) -> list[Tensor]:
         return [x for x in (self.q, self.k, self.weights, self.bias) if x is not None]
@@ -111,15 +104,13 @@ class AttentionBackward(NamedTuple):
         attention, has_batch = forward.for_backend(), self.q.dim() == 4
         q, keys, indices = attention.q, attention.keys, attention.indices
         grads = Outputs(*batched(has_batch, self.grad_out, self.grad_lse))
+        if self.out is None or self.lse is None or not indices.numel() or keys.is_empty:
+            return gradients.sparse_attention(grads, None, attention)
 
         width = max(q.shape[-1], grads.out.shape[-1])
         work = Work(("backward",), indices.shape[-1], q.shape[1], width * attention.operand.itemsize)
-        kernels = own_kernels(self.backend, q.device, work) if indices.numel() and not keys.is_empty else None
-        in_pytorch = partial(gradients.sparse_attention, grads.out, grads.lse, attention)
-        if kernels is None or self.out is None or self.lse is None:
-            return in_pytorch()
         saved = Outputs(*batched(has_batch, self.out, self.lse))
-        return _unless_unbuilt(partial(kernels.sparse_attention, grads, saved, attention), in_pytorch, self.backend, q)
+        return kernels_for(self.backend, q.device, work).sparse_attention(grads, saved, attention)
 
     def _check(self) -> None:
         q = self.q
@@ -129,21 +120,13 @@ class AttentionBackward(NamedTuple):
         _check_outputs(tuple(q.shape[:-1]), torch.float32, q.device, grad_lse=self.grad_lse, lse=self.lse)
 
 
-def own_kernels(backend: str | None, device: torch.device, work: Work) -> Kernels | None:
-    """None where the back end has no backward kernels, or a gate bars them."""
+def kernels_for(backend: str | None, device: torch.device, work: Work) -> Kernels:
+    """PyTorch's, where the back end has none or a gate bars them. One that is named does not fall back to those."""
     name = backend or backends.automatic(device, work)
-    return None if backends.refusal(name, device, work) else _KERNELS.get(name)
-
-
-def _unless_unbuilt(own: Callable[[], _T], in_pytorch: Callable[[], _T], backend: str | None, like: Tensor) -> _T:
-    """A kernel that will not build raises only for a call that named its back end."""
-    try:
-        return own()
-    except BuildError as error:
-        if backend is not None:
-            raise
-        fallback.warn_once(like.device.type, str(error))
-        return in_pytorch()
+    if backends.refusal(name, device, work) or name not in _MODULES:
+        return gradients
+    own = importlib.import_module(f"indexcache.backends.{_MODULES[name]}")
+    return own if backend else fallback.WithFallback(name, own, gradients, device.type)
 
 
 def _like(given: Tensor, gradient: Tensor) -> Tensor:

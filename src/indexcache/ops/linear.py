@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from indexcache import backends
-from indexcache.backends import cpu, cpu_layer, reference, widened
+from indexcache.backends import cpu_layer, widened
 from indexcache.backends.gates import Work
 from indexcache.ops import arguments
 from indexcache.ops.library import can_skip_dispatcher, kernels_may_serve, op
@@ -69,35 +69,30 @@ def is_served(x: Tensor, weight: Tensor, backend: str | None) -> bool:
     return x.is_cpu and (x.numel() <= MAX_TOKENS * x.shape[-1] or _is_slow_in_torch(x, weight, None))
 
 
-@op("linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor", no_grad=True)
+@op("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", no_grad=True)
 class Linear(NamedTuple):
-    """The op. `weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
+    """The C++ kernel as an op. `weight` is [out,in] for `x` [...,in], or [H,out,in] for `x` [...,H,in]."""
 
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    backend: str  # "cpu" or "reference"
 
     def allocate(self) -> Tensor:
-        x, weight, bias, _ = self
-        if reason := _misfit(x, weight, bias):
+        if reason := _misfit(*self):
             raise ValueError(reason)
-        return _new_output(x, weight)
+        return _new_output(self.x, self.weight)
 
     def run(self) -> Tensor:
         out = self.allocate()
-        x, weight, bias, backend = self
-        if backends.choose(backend, x.device, _WORK) is cpu:
-            cpu_layer.pack_linear(x, weight, bias, out)()
-        else:
-            reference.linear(x, weight, bias, out)
+        backends.choose("cpu", out.device, _WORK)  # raises if the kernel is switched off
+        cpu_layer.pack_linear(*self, out)()
         return out
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For inputs that have been checked."""
     if not can_skip_dispatcher(x, weight, bias):
-        return torch.ops.indexcache.linear.default(x, weight, bias, "cpu")
+        return torch.ops.indexcache.linear.default(x, weight, bias)
     out = _new_output(x, weight)
     cpu_layer.pack_linear(x, weight, bias, out)()
     return out

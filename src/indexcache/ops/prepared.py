@@ -37,11 +37,11 @@ class Prepared:
             call()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = Linear(x, weight, bias, "cpu").allocate()
+        out = Linear(x, weight, bias).allocate()
         self._calls.append(cpu_layer.pack_linear(x, weight, bias, out))
         return out
 
     def norm_rope(self, x: Tensor, steps: RowSteps) -> Tensor:
-        out = NormRope(x, "cpu", steps).allocate()
+        out = NormRope(x, steps).allocate()
         self._calls.append(cpu_layer.pack_norm_rope(x, steps, out))
         return out

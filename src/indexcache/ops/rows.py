@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from indexcache import backends
-from indexcache.backends import cpu, cpu_layer, reference
+from indexcache.backends import cpu_layer
 from indexcache.backends.gates import Work
 from indexcache.backends.row_steps import RowSteps
 from indexcache.ops.arguments import INT32_MAX
@@ -30,29 +30,26 @@ def norm_rope(x: Tensor, steps: RowSteps, *, backend: str | None = None) -> Tens
     if not is_served(x, steps, backend):
         return steps.apply(x)
     if not can_skip_dispatcher(x, steps.weight, steps.bias, steps.cos, steps.sin):
-        return torch.ops.indexcache.norm_rope.default(x, "cpu", *steps)
+        return torch.ops.indexcache.norm_rope.default(x, *steps)
     out = x.new_empty(*x.shape)
     cpu_layer.pack_norm_rope(x, steps, out)()
     return out
 
 
-def append_rows(
-    cache: Tensor, x: Tensor, steps: RowSteps, *, starts: Tensor | None = None, offset: int = 0, backend: str = "cpu"
-) -> None:
+def append_rows(cache: Tensor, x: Tensor, steps: RowSteps, *, starts: Tensor | None = None, offset: int = 0) -> None:
     """Stores `steps.apply(x)` in `cache` [B,S,D] or [B,H,S,D], for inputs that are served.
 
     Token t of row b goes to place `starts[b] + offset + t`, or nowhere if the cache has no such place.
     """
     if can_skip_dispatcher(cache, x, starts, steps.weight, steps.bias, steps.cos, steps.sin):
-        AppendRows(cache, x, starts, offset, backend, steps).run()
+        AppendRows(cache, x, starts, offset, steps).run()
     else:
-        torch.ops.indexcache.append_rows.default(cache, x, starts, offset, backend, *steps)
+        torch.ops.indexcache.append_rows.default(cache, x, starts, offset, *steps)
 
 
-@op(f"norm_rope(Tensor x, str backend, {_STEPS}) -> Tensor", no_grad=True, rest=RowSteps)
+@op(f"norm_rope(Tensor x, {_STEPS}) -> Tensor", no_grad=True, rest=RowSteps)
 class NormRope(NamedTuple):
     x: Tensor
-    backend: str  # "cpu" or "reference"
     steps: RowSteps
 
     def allocate(self) -> Tensor:
@@ -62,23 +59,21 @@ class NormRope(NamedTuple):
 
     def run(self) -> Tensor:
         out = self.allocate()
-        if backends.choose(self.backend, out.device, _WORK) is not cpu:
-            return out.copy_(self.steps.apply(self.x))
+        backends.choose("cpu", out.device, _WORK)  # raises if the kernel is switched off
         cpu_layer.pack_norm_rope(self.x, self.steps, out)()
         return out
 
 
-@op(f"append_rows(Tensor(a!) cache, Tensor x, {_PLACES}, str backend, {_STEPS}) -> ()", rest=RowSteps)
+@op(f"append_rows(Tensor(a!) cache, Tensor x, {_PLACES}, {_STEPS}) -> ()", rest=RowSteps)
 class AppendRows(NamedTuple):
     cache: Tensor
     x: Tensor
     starts: Tensor | None
     offset: int
-    backend: str
     steps: RowSteps
 
     def allocate(self) -> None:
-        cache, x, starts, offset, _, steps = self
+        cache, x, starts, offset, steps = self
         if reason := _misfit(x, steps):
             raise ValueError(reason)
         heads = (1,) if cache.dim() == 4 and x.dim() == 3 else x.shape[2:-1]
@@ -93,11 +88,9 @@ class AppendRows(NamedTuple):
 
     def run(self) -> None:
         self.allocate()
-        if backends.choose(self.backend, self.x.device, _WORK) is cpu:
-            cpu_layer.append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
-            torch.autograd.graph.increment_version(self.cache)
-        else:
-            reference.append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
+        backends.choose("cpu", self.x.device, _WORK)  # raises if the kernel is switched off
+        cpu_layer.append_rows(self.cache, self.x, self.steps, self.starts, self.offset)
+        torch.autograd.graph.increment_version(self.cache)
 
 
 def _misfit(x: Tensor, steps: RowSteps) -> str | None:

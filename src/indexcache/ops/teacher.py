@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from indexcache import backends
 from indexcache.backends import cpu_backward, gradients
 from indexcache.backends.gates import Work
 from indexcache.backends.interface import Attention
 from indexcache.cache.keys import Keys
 from indexcache.ops import arguments, shapes
 from indexcache.ops.attention import SparseAttention
-from indexcache.ops.backward import own_kernels
 from indexcache.ops.library import op
 
 _INPUTS = "Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink"
@@ -54,9 +54,9 @@ class AttentionWeights(NamedTuple):
     def run(self) -> Tensor:
         out = self.allocate()
         attention = SparseAttention(self.q, self.kv, self.indices, self.scale, None, self.sink, None).for_backend()
-        kernels = own_kernels(self.backend, out.device, Work(("backward",), out.shape[-1], self.q.shape[-3]))
+        name, work = self.backend or "cpu", Work(("backward",), out.shape[-1], self.q.shape[-3])
+        kernels = gradients if backends.refusal(name, out.device, work) or name != "cpu" else cpu_backward
         if not out.numel() or attention.keys.is_empty:
             return out.zero_()
-        weights = out.view(attention.indices.shape)
-        (cpu_backward if kernels is cpu_backward else gradients).attention_weights(attention, weights)
+        kernels.attention_weights(attention, out.view(attention.indices.shape))
         return out

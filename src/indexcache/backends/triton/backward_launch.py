@@ -9,15 +9,15 @@ from torch import Tensor
 
 from indexcache.backends.gradients import AttentionGradients, Outputs, ScoresGradients, with_group_axis
 from indexcache.backends.interface import Attention, Indexer
-from indexcache.backends.triton import backward_weights
+from indexcache.backends.triton import architecture, backward_weights
 from indexcache.backends.triton.backward_lists import BackwardTiling, Lists, Weighted
 from indexcache.backends.triton.runtime import strided
 
 
-def index_scores(architecture: str, grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
+def index_scores(grad: Tensor, scores: Tensor, indexer: Indexer) -> ScoresGradients:
     q, keys, candidates = indexer.q, with_group_axis(indexer.keys.pages), indexer.candidates
     (batch, queries, heads, head_dim), (_, length, groups, _) = q.shape, keys.shape
-    layout = BackwardTiling.choose(architecture, indexer.keys.operand(q), heads // groups, groups)
+    layout = BackwardTiling.choose(architecture(q.device), indexer.keys.operand(q), heads // groups, groups)
     plan = layout.plan(backward_weights.weigh_for_scores, HEAD_DIM=head_dim)
     weights = indexer.weights.float().contiguous()
     bias = torch.zeros_like(weights) if indexer.bias is None else indexer.bias.float().contiguous()
@@ -43,11 +43,11 @@ def index_scores(architecture: str, grad: Tensor, scores: Tensor, indexer: Index
     return ScoresGradients(grad_q, grad_k, weights=per_head[0].clone(), bias=per_head[1].clone())
 
 
-def sparse_attention(architecture: str, grads: Outputs, saved: Outputs, attention: Attention) -> AttentionGradients:
+def sparse_attention(grads: Outputs, saved: Outputs, attention: Attention) -> AttentionGradients:
     q, sink, indices = attention.q, attention.sink, with_group_axis(attention.indices)
     keys, values = with_group_axis(attention.keys.pages), with_group_axis(attention.values.pages)
     (batch, queries, heads, head_dim), (_, length, groups, _), v_dim = q.shape, keys.shape, grads.out.shape[-1]
-    layout = BackwardTiling.choose(architecture, attention.operand, heads // groups, groups)
+    layout = BackwardTiling.choose(architecture(q.device), attention.operand, heads // groups, groups)
     plan = layout.plan(backward_weights.weigh_for_attention, HEAD_DIM=head_dim, V_DIM=v_dim)
     grad_q, grad_k = q.new_empty(q.shape), saved.lse.new_zeros(keys.shape)
     grad_v = None if attention.v is None else grad_k.new_zeros(*keys.shape[:3], v_dim)

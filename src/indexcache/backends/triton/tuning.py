@@ -21,8 +21,7 @@ class Tuning(NamedTuple):
 
 
 def path() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "indexcache", "tuning.json")
-    return files.user_path(os.environ.get(PATH_VARIABLE) or default)
+    return files.user_path(os.environ.get(PATH_VARIABLE) or files.cache_folder() / "tuning.json")
 
 
 def triton_release() -> str:
