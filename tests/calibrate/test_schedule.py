@@ -7,7 +7,7 @@ import pytest
 from indexcache import SearchResult
 from indexcache.calibrate.search import schedule
 from indexcache.calibrate.search.greedy import paper_passes
-from indexcache.calibrate.sweep.lanes import lane_counts
+from indexcache.calibrate.sweep.run import lane_counts
 
 
 def _local_losses(depth, seed):

@@ -164,7 +164,7 @@ def _token_weights(positions: Positions, labelled: Tensor | None) -> Tensor:
     So the sum over samples does not depend on how they are batched, padded or packed.
     """
     valid, samples = positions.valid, positions.starts.long()
-    labelled = positions.seen() > 1 if labelled is None else labelled.to(valid.device)
+    labelled = positions.ends - positions.starts > 1 if labelled is None else labelled.to(valid.device)
 
     def in_own_sample(marks: Tensor) -> Tensor:
         counts = torch.zeros_like(positions.counts, dtype=torch.float32)

@@ -57,10 +57,6 @@ class Positions:
             self._made[key] = make()
         return cast(_T, self._made[key])
 
-    def seen(self) -> Tensor:
-        """[B,T]: how many tokens each query sees."""
-        return self.once("seen", lambda: self.ends - self.starts)
-
     def bound_before(self, stop: int) -> int:
         """At least the positions that the queries before `stop` see, and at most a quarter more.
 

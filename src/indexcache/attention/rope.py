@@ -43,23 +43,9 @@ def with_rope(norm: RowSteps, rope: Rope | None, start: int, width: int, *, inte
     return RowSteps(norm.weight, norm.bias, norm.eps, rope.cos, rope.sin, start, width, interleaved)
 
 
-def rotate_first(x: Tensor, rope: Rope | None) -> Tensor:
-    """RoPE as Llama has it: on as many first columns of `x` [B,T,H,D] as there are angles, paired across halves.
-
-    `rope` comes from `for_halves`.
-    """
-    if rope is None:
-        return x
-    width = rope.cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat([rotate_first(x[..., :width], rope), x[..., width:]], -1)
-    return x * rope.cos + x.roll(width // 2, -1) * rope.sin
-
-
-def for_halves(cos: Tensor, sin: Tensor) -> Rope:
-    """Angles [B,T,1,R] for `rotate_first`. The sines carry the sign of each half, which spares every use a pass."""
-    first, second = sin.chunk(2, -1)
-    return Rope(cos.unsqueeze(-2), torch.cat([-first, second], -1).unsqueeze(-2))
+def rotate_first(x: Tensor, rope: Rope | None, backend: str | None) -> Tensor:
+    """RoPE as Llama has it: on as many first columns of `x` [B,T,H,D] as there are angles, paired across halves."""
+    return x if rope is None else rotate_part(x, rope, rope.cos.shape[-1], interleaved=False, backend=backend)
 
 
 def rotate_last_pairs(x: Tensor, rope: Rope) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
-from indexcache.attention.rope import Rope, for_halves
 
 # The keyword under which a ForwardPass travels from the decoder to its layers. Gradient checkpointing keeps
 # a layer's keywords for its recomputation, so that too reads the indices of its own pass.
@@ -28,7 +27,6 @@ class ForwardPass:
         self.pools: dict[int, Tensor | None] = {}  # candidates, by the layer that chose them for later indexers too
         self._keep_all = keep_all
         self._latest_positions: tuple[Tensor, Positions] | None = None
-        self._latest_rope: tuple[Tensor, Rope] | None = None
 
     def indices_for(self, plan: LayerPlan, kwargs: Mapping[str, Any], select: Callable[[], Tensor]) -> Tensor:
         """The slots that a layer attends to: its own choice, or its source's. Those in its keywords win."""
@@ -61,14 +59,6 @@ class ForwardPass:
         if not earlier:
             raise ValueError(f"layer {plan.layer} selects from an earlier layer's pool, so they must run together")
         return self.pools[max(earlier)]
-
-    def halves_rope(self, cos: Tensor, sin: Tensor) -> Rope:
-        """`for_halves`, worked out once for all the layers that are given the same angles."""
-        if self._keep_all:  # a layer that is recomputed must repeat its steps
-            return for_halves(cos, sin)
-        if self._latest_rope is None or self._latest_rope[0] is not sin:
-            self._latest_rope = sin, for_halves(cos, sin)
-        return self._latest_rope[1]
 
     def positions(self, mask: Tensor, length: int) -> Positions:
         """Worked out once for all the layers that are given the same counts."""

@@ -32,6 +32,7 @@ class WarmupAttention(NamedTuple):
         """
         kv = call.kv
         assert isinstance(kv.keys, Tensor)
+        assert isinstance(kv.values, Tensor | None)
         inputs = call.q, kv.keys, kv.values, kv.sink
         has_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         is_plain = kv.values is None and kv.sink is None and not kv.window and call.plan.options.backend is None

@@ -1,7 +1,6 @@
 """The demo's second part: the model is rewritten as a DSA model, on which stock transformers races indexcache."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.text_loss import evaluate, windows
 from indexcache.checkpoint import pretrained
 from indexcache.convert import FORMAT_VERSION, convert
-from indexcache.files import user_path
+from indexcache.files import cache_folder
 from indexcache.pattern import Pattern
 from indexcache.protocols import LanguageModel
 from indexcache.sample import DEMO_MODEL, DEMO_TOP_K, sample_text
@@ -48,8 +47,7 @@ def converted(source: str) -> Path:
     if local.is_dir():
         stamps = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in local.iterdir())
         name = f"{local.name}-{hashlib.sha256(repr((local, stamps)).encode()).hexdigest()[:12]}"
-    cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "indexcache"
-    folder = cache / f"{name}-dsa-v{FORMAT_VERSION}"
+    folder = cache_folder() / f"{name}-dsa-v{FORMAT_VERSION}"
     if not (folder / "config.json").exists():
         convert(source, folder, DEMO_TOP_K)
     return folder

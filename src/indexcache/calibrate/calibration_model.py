@@ -102,10 +102,10 @@ class CalibrationModel:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-            if self._own_pattern is not None:
+            if self._own_pattern is None:
+                self.set_letters(None)
+            else:
                 install(self.model, self.layout, self._own_pattern, self._own_options)
-            elif installation := existing_installation(self.layout):
-                installation.remove()
 
     def set_pattern(self, pattern: Pattern | str | None) -> Installation:
         """None is the pattern that the model came with: its patch's, or else its config's."""

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from indexcache.calibrate import intervals, retrieval
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
-from indexcache.calibrate.sweep.run import Letters, sweep
+from indexcache.calibrate.sweep.run import DEFAULT_MEMORY, Letters, sweep
 from indexcache.protocols import Tokenizer
 
 DEPTH_BANDS = 4

@@ -43,18 +43,13 @@ class Store:
         return weight in self._resident
 
     def fetch(self, weight: StoredWeight, block: int, device: torch.device) -> Weight:
-        if weight in self._resident:
-            return self._resident_on(weight, device)
-        with self._lock:
-            self._enter(block, device)
-            pending = self._held.get(weight) or self._start(weight, device)
-        return on_device(self._wait(pending), device)
+        return on_device(self._wait(self._request(weight, block, device, is_expert=False)), device)
 
     def each_expert(self, experts: Iterable[Expert], block: int, device: torch.device) -> Iterator[list[Weight]]:
         """Their matrices in turn."""
         queue: collections.deque[list[Weight | Future[Weight]]] = collections.deque()
         for expert in experts:
-            queue.append([self._start_expert(weight, block, device) for weight in expert])
+            queue.append([self._request(weight, block, device, is_expert=True) for weight in expert])
             if len(queue) > EXPERTS_AHEAD:
                 yield [self._wait(x) for x in queue.popleft()]
         while queue:
@@ -70,10 +65,6 @@ class Store:
         with self._lock:
             self.bytes_read += size
 
-    def _resident_on(self, weight: StoredWeight, device: torch.device) -> Weight:
-        moved = self._resident[weight] = on_device(self._resident[weight], device)  # it follows `model.to`
-        return moved
-
     def _enter(self, block: int, device: torch.device) -> None:
         if block == self._block:
             return
@@ -85,13 +76,16 @@ class Store:
             if weight not in self._held:
                 self._held[weight] = self._start(weight, device)
 
-    def _start_expert(self, weight: StoredWeight, block: int, device: torch.device) -> Weight | Future[Weight]:
+    def _request(
+        self, weight: StoredWeight, block: int, device: torch.device, is_expert: bool
+    ) -> Weight | Future[Weight]:
         if weight in self._resident:
-            return self._resident_on(weight, device)
+            moved = self._resident[weight] = on_device(self._resident[weight], device)  # it follows `model.to`
+            return moved
         with self._lock:
             self._enter(block, device)
-            pending = self._held.get(weight) or self._start(weight, device, is_expert=True)
-            if self.holds_experts:
+            pending = self._held.get(weight) or self._start(weight, device, is_expert)
+            if is_expert and self.holds_experts:
                 self._held[weight] = pending
         return pending
 

@@ -11,7 +11,7 @@ to do for each token, so the result is kept until the module changes. Two checks
 import contextlib
 import math
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,6 @@ from indexcache.hf.overrides import current_forward
 _MAX_ERROR = 0.06  # admits layers that round their input to FP8
 _CHECKED_TOKENS = 16
 _DIRECTIONS = 16  # along which outputs are compared; a change in the matrix shows in all but a few
-
-
-class _KnownMatrix(Protocol):
-    """A quantised or streamed layer from `load`."""
-
-    def matrix(self) -> Tensor: ...
 
 
 @dataclass
@@ -62,7 +56,7 @@ class ProjectionMatrix:
         self._layer = layer
         self._found: _Found | None = None
 
-    def get(self, module: nn.Module, latents: Tensor, new_latents: Tensor, *, has_cache: bool) -> tuple[Tensor, Tensor]:
+    def get(self, module: Any, latents: Tensor, new_latents: Tensor, *, has_cache: bool) -> tuple[Tensor, Tensor]:
         """The matrix [out,in] that `module` applies at this moment, and the latents [B,1,S,in] that it is for.
 
         Those are `latents`, with more columns under dropout. `new_latents` are the new tokens' among them.
@@ -70,7 +64,7 @@ class ProjectionMatrix:
         if _is_plain(module) and is_unwatched(module):
             return module.get_parameter("weight"), latents
         if _knows_its_matrix(module) and is_unwatched(module):
-            return cast(_KnownMatrix, module).matrix(), latents
+            return module.matrix(), latents
         if dropout.has_active_dropout(module):
             return self._get_under_dropout(module, latents)
         return self._get_indirectly(module, new_latents.detach(), has_cache), latents
@@ -143,7 +137,7 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _knows_its_matrix(module: nn.Module) -> bool:
-    """Subclasses of `nn.Linear` only, since a wrapper may mean something else by the name."""
+    """As a quantised or streamed layer from `load` does. A wrapper might mean something else by the name."""
     has_method = isinstance(module, nn.Linear) and callable(getattr(type(module), "matrix", None))
     return has_method and module.bias is None
 

@@ -34,9 +34,8 @@ def stock_implementation(config: Config) -> str:
     name = (config._attn_implementation or "eager").removeprefix(ROUTED)
     function = ALL_ATTENTION_FUNCTIONS.get(name)
     function = getattr(function, "func", function)  # a kernel from the Hub has a partial
-    if function is not None and not getattr(function, "__globals__", {}).get("__name__", "").startswith(
-        "transformers."
-    ):
+    written_in = getattr(function, "__globals__", {}).get("__name__", "")
+    if function is not None and not written_in.startswith("transformers."):
         raise ValueError(
             f"the model has its own attention function, {name!r}, which sparse attention would skip; "
             'call model.set_attn_implementation("sdpa") first'

@@ -21,7 +21,7 @@ from indexcache.hf.fast_cpu import decode_step
 from indexcache.hf.fast_cpu.replacements import replace_modules
 from indexcache.hf.layout import ModelLayout, find_layout
 from indexcache.hf.overrides import Overrides, current_forward
-from indexcache.hf.training import STEP, LossLog, TrainingStep, language_model
+from indexcache.hf.training import STEP, LossLog, TrainingStep, require_indexer_weights
 from indexcache.pattern import Pattern, placed
 from indexcache.pattern import config as config_keys
 from indexcache.protocols import AttentionModule, Decoder
@@ -91,7 +91,7 @@ class Installation:
             return
         self._overrides.forward(layout.decoder, self._run_decoder, current_forward(layout.decoder))
         if options.indexer_loss:
-            with_head = language_model(model, layout)
+            with_head = layout.with_head(model)
             self._overrides.forward(with_head, self._run_model, current_forward(with_head))
         for module in layout.holders(model) if layout.indexed else ():
             self._overrides.attribute(module, "save_pretrained", functools.partial(self._save, module))
@@ -192,7 +192,8 @@ def install(model: nn.Module, layout: ModelLayout, pattern: Pattern, options: Op
     stock_implementation(layout.config)
     plans = layout.plan(pattern, options)
     if options.indexer_loss:
-        language_model(model, layout)
+        require_indexer_weights(layout)
+        layout.with_head(model)  # raises if there is none
     earlier = [installation for attention in plans if (installation := vars(attention).get(_ATTRIBUTE))]
     for installation in earlier:
         installation.remove()

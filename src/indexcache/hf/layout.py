@@ -52,6 +52,13 @@ class ModelLayout:
         models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
         return [module for module in models if any(part is self.decoder for part in module.modules())]
 
+    def with_head(self, model: nn.Module) -> Any:
+        """The outermost of the `holders` that makes logits, and so the loss."""
+        for module in self.holders(model):
+            if module.get_output_embeddings() is not None:
+                return module
+        raise ValueError("this needs a whole model with a language-model head; load it with AutoModelForCausalLM")
+
     def add_cache(self, kwargs: dict[str, Any]) -> None:
         """Gives the decoder's arguments the cache that it would make itself."""
         from transformers import DynamicCache

@@ -52,7 +52,7 @@ def miniature(build: Callable[[Config], nn.Module], config: Config, **changes: A
     keys.pop("quantization_config", None)
     for candidate in (*(_shrunk(keys, width) for width in (64, _TWO_HEADS, None)), keys):
         with contextlib.suppress(Exception):  # sizes may depend on each other in ways that only the model knows
-            small = type(config).from_dict(candidate)  # type: ignore[attr-defined]
+            small = type(config).from_dict(candidate)
             with torch.device("meta"):
                 if build(small).num_parameters() > _MAX_WEIGHTS:  # type: ignore[operator]
                     continue

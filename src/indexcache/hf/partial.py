@@ -69,13 +69,11 @@ class PartialRunner:
 
     def logits(self, model: nn.Module, hidden: Tensor) -> Tensor:
         """What `model` makes of its decoder's output [B,T,width], with any scale or cap that it applies."""
-        with_head = [x for x in self._layout.holders(model) if x.get_output_embeddings() is not None]
-        if not with_head:
-            raise ValueError("model has no language-model head; load it with AutoModelForCausalLM")
         output = _decoder_output_class()(last_hidden_state=hidden)
         forwards = {self._layout.whole_decoder: lambda *args, **kwargs: output, **self._no_embedding(hidden)}
         tokens = hidden.new_zeros(hidden.shape[:2], dtype=torch.int64)
-        return with_stand_ins(with_head[0], forwards)(input_ids=tokens, use_cache=False, return_dict=True).logits
+        with_head = with_stand_ins(self._layout.with_head(model), forwards)
+        return with_head(input_ids=tokens, use_cache=False, return_dict=True).logits
 
     def _run_decoder(
         self, forwards: Forwards, tokens: Tensor, current: ForwardPass, layers: range | None, kwargs: dict[str, Any]

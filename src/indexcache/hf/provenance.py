@@ -1,5 +1,6 @@
 """Telling a loaded indexer from one that transformers filled at random because the checkpoint had none."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -15,7 +16,6 @@ _QUANTISATION_DETAIL = re.compile(r"(_scale|scale_inv|_zero_point|weight_shape|g
 class Provenance:
     def __init__(self, name_or_path: str) -> None:
         self._source = name_or_path
-        self._checkpoint_names: list[str] | None = None
         self._stock_names: set[str] | None = None
 
     def was_loaded(self, attention: AttentionModule, indexer: IndexerModule) -> bool:
@@ -36,11 +36,10 @@ class Provenance:
 
         # Copying, moving, offloading or replacing a weight drops its mark, so the checkpoint has the last word.
         in_layer = re.compile(rf"(^|\.)layers\.{attention.layer_idx}\.")
-        stored = [name for name in self._names_in_checkpoint() if in_layer.search(name)]
+        stored = [name for name in self._names_in_checkpoint if in_layer.search(name)]
         if stored:
-            return sum("indexer" in name and not _QUANTISATION_DETAIL.search(name) for name in stored) >= len(
-                stock_names
-            )
+            of_indexer = [name for name in stored if "indexer" in name and not _QUANTISATION_DETAIL.search(name)]
+            return len(of_indexer) >= len(stock_names)
         return not is_loaded_layer or all(marks)
 
     def _names_in_class(self, attention: AttentionModule, indexer: IndexerModule) -> set[str]:
@@ -51,10 +50,9 @@ class Provenance:
             self._stock_names = {name for name, _ in blank.named_parameters()}
         return self._stock_names
 
+    @functools.cached_property
     def _names_in_checkpoint(self) -> list[str]:
-        if self._checkpoint_names is None:
-            self._checkpoint_names = _tensor_names(self._source) if self._source else []
-        return self._checkpoint_names
+        return _tensor_names(self._source) if self._source else []
 
 
 def _is_marked(weight: Tensor) -> bool:

@@ -52,8 +52,9 @@ def run_layers(
         raise ValueError(f"hidden_states {list(hidden_states.shape)} does not match input_ids {list(input_ids.shape)}")
     if installation.is_hooked:
         raise ValueError("record and replay follow whole forward passes, not run_layers")
-    if reason := why_inseparable(installation.layout, layers):
-        raise ValueError(reason)
+    for layer in layers:
+        if (owner := installation.layout.family.kv_source(installation.layout.config, layer)) not in layers:
+            raise ValueError(f"layer {layer} reads the keys and values of layer {owner}, so they must run together")
 
     current = ForwardPass(keep_all=torch.is_grad_enabled())
     if (source := _source_across(installation, layers.start)) is not None:
@@ -66,14 +67,6 @@ def run_layers(
     hidden_states = PartialRunner(installation.layout).run(layers, input_ids, hidden_states, current, **kwargs)
     source = _source_across(installation, layers.stop)
     return Stage(hidden_states, None if source is None else current.indices[source])
-
-
-def why_inseparable(layout: ModelLayout, layers: range) -> str | None:
-    """Why these layers need more from earlier ones than their hidden states and indices, if they do."""
-    for layer in layers:
-        if (owner := layout.family.kv_source(layout.config, layer)) not in layers:
-            return f"layer {layer} reads the keys and values of layer {owner}, so they must run together"
-    return None
 
 
 def _source_across(installation: Installation, boundary: int) -> int | None:

@@ -103,17 +103,6 @@ class TrainingStep:
             )
 
 
-def language_model(model: nn.Module, layout: ModelLayout) -> nn.Module:
-    """The outermost transformers model with a head, which is where a loss is made. Raises if it has no indexers."""
-    from transformers import PreTrainedModel
-
-    require_indexer_weights(layout)
-    for module in model.modules() if layout.indexed else ():
-        if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is not None:
-            return module
-    raise ValueError("indexer_loss needs a whole model with a language-model head; load it with AutoModelForCausalLM")
-
-
 def require_indexer_weights(layout: ModelLayout) -> None:
     indexers: list[Any] = [x for x in map(layout.family.indexer, layout.indexed) if x is not None]
     parts = [part for indexer in indexers for part in indexer.modules()]

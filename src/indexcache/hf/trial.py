@@ -148,7 +148,7 @@ def _run(layout: ModelLayout, tokens: Tensor, observe: Callable[[str, Tensor], o
 
     watched: dict[str, Any] = {f"layer {number}'s output": x for number, x in enumerate(layout.decoder_layers)}
     with contextlib.ExitStack() as hooks:
-        for what, module in (watched | {"the decoder's output": layout.decoder}).items():
+        for what, module in (watched | {"the decoder's output": layout.whole_decoder}).items():
             hooks.enter_context(module.register_forward_hook(functools.partial(show, what)))
         for step, start, stop in (("a prompt", 0, -4), ("its continuation", -4, -1), ("one token", -1, None)):  # noqa: B007
             inputs = {"input_ids": tokens[:, start:stop], "attention_mask": mask[:, :stop], "cache": cache}

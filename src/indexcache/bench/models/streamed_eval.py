@@ -17,7 +17,7 @@ from indexcache import load
 from indexcache.bench.harness import MM, OURS, Result, Setting
 from indexcache.bench.memory import peak_memory
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
+from indexcache.calibrate.sweep.run import DEFAULT_MEMORY
 from indexcache.calibrate.text_loss import evaluate_pattern
 from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.pretrained import empty_model, load_config

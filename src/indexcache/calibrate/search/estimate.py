@@ -10,7 +10,7 @@ import torch
 
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.search import schedule
-from indexcache.calibrate.sweep.lanes import group_size, lane_counts
+from indexcache.calibrate.sweep.run import group_size, lane_counts
 from indexcache.checkpoint.budget import Kind
 from indexcache.checkpoint.sizes import Sizes
 from indexcache.search_result import SearchResult

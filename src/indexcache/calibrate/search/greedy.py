@@ -16,7 +16,7 @@ from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.search import schedule
 from indexcache.calibrate.search.evaluator import PatternEvaluator
-from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY, lane_counts
+from indexcache.calibrate.sweep.run import DEFAULT_MEMORY, lane_counts
 from indexcache.checkpoint.fingerprint import digest_of
 from indexcache.files import require_writable_file
 from indexcache.ops import arguments

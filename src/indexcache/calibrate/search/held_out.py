@@ -17,8 +17,7 @@ from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.comparison import compare_retrieval, default_lengths
 from indexcache.calibrate.data import spread
 from indexcache.calibrate.ranks import Ranks
-from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY
-from indexcache.calibrate.sweep.run import Letters, sweep
+from indexcache.calibrate.sweep.run import DEFAULT_MEMORY, Letters, sweep
 from indexcache.protocols import Tokenizer
 from indexcache.search_result import SearchResult
 

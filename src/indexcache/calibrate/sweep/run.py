@@ -11,12 +11,14 @@ from torch import Tensor
 
 from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.sweep.lanes import DEFAULT_MEMORY, group_size
 from indexcache.calibrate.sweep.stash import Stash, Stashed
 from indexcache.calibrate.sweep.together import rereads_experts, run_together
 from indexcache.hf.partial import LayerCall
 from indexcache.progress import bar
 
+DEFAULT_MEMORY = 2 << 30
+
+_COPIES = 6  # of its hidden states that a lane holds while it waits for the experts, whose sums are fp32
 _T = TypeVar("_T")
 Letters = str | None  # a pattern, or None for the model without a patch
 
@@ -56,6 +58,17 @@ def sweep(
                         for pattern in lane.patterns:
                             results[pattern][lane.sample.number] = measured
     return {pattern: [found[number] for number in numbers] for pattern, found in results.items()}
+
+
+def group_size(hidden_bytes: int, memory: int) -> int:
+    """The lanes that can meet a layer's experts together. They have half the memory; those that wait, the rest."""
+    return max(1, memory // 2 // (_COPIES * hidden_bytes))
+
+
+def lane_counts(patterns: Sequence[str], indexed_layers: Sequence[int], depth: int) -> list[int]:
+    """For each decoder layer, how many times one sample goes through it."""
+    letters_so_far = [sum(indexed <= layer for indexed in indexed_layers) for layer in range(depth)]
+    return [len({pattern[:count] for pattern in patterns}) for count in letters_so_far]
 
 
 def _patch_for(model: CalibrationModel, patterns: Sequence[Letters]) -> None:
@@ -100,7 +113,7 @@ class _Sweep:
         module = self._model.layout.decoder_layers[layer]
         steps = [(lane, *branch) for lane in lanes for branch in self._branches(lane, layer)]
         last_step = {id(lane): place for place, (lane, _, _) in enumerate(steps)}
-        size = max(lane.activations.tensors["hidden"].nbytes for lane in lanes)
+        size = max(lane.activations["hidden"].nbytes for lane in lanes)
         count = group_size(size, self._memory) if rereads_experts(module) else 1
 
         after = []
@@ -115,7 +128,7 @@ class _Sweep:
         return after
 
     def finish(self, lane: _Lane) -> Tensor:
-        hidden = lane.activations.get(lane.sample.device)["hidden"]
+        hidden = self._stash.get(lane.activations, lane.sample.device)["hidden"]
         self._stash.release(lane.activations)
         return self._model.runner.final_states(lane.sample.tokens, hidden)
 
@@ -131,7 +144,7 @@ class _Sweep:
     ) -> tuple[LayerCall, Callable[[Any], _Lane]]:
         """All the layer's arguments, and a function that makes the next lane from its output."""
         args, kwargs = lane.sample.calls[layer]
-        tensors, current = lane.activations.get(lane.sample.device), ForwardPass()
+        tensors, current = self._stash.get(lane.activations, lane.sample.device), ForwardPass()
         current.pools = dict(lane.pools)
         mutable = {name: lane.shared.get(name, x) for name, x in kwargs.items() if isinstance(x, MutableMapping)}
         shared = {name: copy.copy(mapping) for name, mapping in mutable.items()}

@@ -3,19 +3,13 @@
 import itertools
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from indexcache.checkpoint.shards import Entry, as_bytes
 
-
-class Stashed(NamedTuple):
-    tensors: dict[str, Tensor | Entry]
-
-    def get(self, device: torch.device) -> dict[str, Tensor]:
-        return {name: (x.read() if isinstance(x, Entry) else x).to(device) for name, x in self.tensors.items()}
+Stashed = dict[str, Tensor | Entry]
 
 
 class Stash:
@@ -25,15 +19,18 @@ class Stash:
         self._numbers = itertools.count()
 
     def put(self, tensors: dict[str, Tensor]) -> Stashed:
-        return Stashed({name: self._put(name, tensor) for name, tensor in tensors.items()})
+        return {name: self._put(name, tensor) for name, tensor in tensors.items()}
+
+    def get(self, stashed: Stashed, device: torch.device) -> dict[str, Tensor]:
+        return {name: (x.read() if isinstance(x, Entry) else x).to(device) for name, x in stashed.items()}
 
     def release(self, stashed: Stashed) -> None:
-        for tensor in stashed.tensors.values():
+        for tensor in stashed.values():
             if isinstance(tensor, Entry):
                 tensor.path.unlink()
             else:
                 self._room += tensor.nbytes
-        stashed.tensors.clear()
+        stashed.clear()
 
     def close(self) -> None:
         if self._folder is not None:

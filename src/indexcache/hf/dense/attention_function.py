@@ -58,9 +58,9 @@ def _sparse(
     q, keys, values = query.transpose(1, 2), _by_slot(key), _by_slot(value)
     scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
     length, options = q.shape[1], plan.options
-    assert options.top_k is not None
 
     def select() -> Tensor:
+        assert options.top_k is not None
         if _is_batched_continuously(kwargs):
             kept = Kept.of(*_request_bounds(length, kwargs), options.sink_tokens, options.local_tokens)
             return dense.select(q, keys, scale, kept, options)

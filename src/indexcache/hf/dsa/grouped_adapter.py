@@ -9,7 +9,7 @@ from indexcache.attention.call import KeyValues
 from indexcache.attention.chunks import Tokens, by_chunks, tokens_in
 from indexcache.attention.hooks import Hook
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.rope import rotate_first
+from indexcache.attention.rope import Rope, rotate_first
 from indexcache.attention.sharing import PASS
 from indexcache.families.grouped_family import GroupedFamily, split_heads
 from indexcache.hf import kv_cache
@@ -43,28 +43,29 @@ class GroupedAdapter(Adapter):
             return self.slots_in(attention.indexer(*arguments, **{PASS: current}))
 
         indices = layer_indices(plan, current, hidden_states, cache, kwargs, run_indexer)
-        tokens = Tokens(hidden_states, current.halves_rope(*position_embeddings))
-        keys, values = self.all_keys_and_values(attention, tokens, cache, kwargs)
+        tokens = Tokens(hidden_states, Rope(*position_embeddings))
+        keys, values = self.all_keys_and_values(attention, plan, tokens, cache, kwargs)
         kv = KeyValues(keys.transpose(1, 2), attention.scaling, values=values.transpose(1, 2))
         return self.output(attention, plan, current.hook, tokens, kv, indices), None
 
     def slots_in(self, indexer_output: Any) -> Tensor:
         return indexer_output
 
-    def query(self, attention: GroupedModule, tokens: Tokens) -> layer.Query:
+    def query(self, attention: GroupedModule, plan: LayerPlan, tokens: Tokens) -> layer.Query:
         if tokens.query is not None:
             return layer.Query(tokens.query)
         heads, gate = self.family.query(attention, tokens.hidden)
-        return layer.Query(rotate_first(heads, tokens.rope), gate)
+        return layer.Query(rotate_first(heads, tokens.rope, plan.options.backend), gate)
 
     def all_keys_and_values(
-        self, attention: GroupedModule, tokens: Tokens, cache: Cache | None, kwargs: dict[str, Any]
+        self, attention: GroupedModule, plan: LayerPlan, tokens: Tokens, cache: Cache | None, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         """Caches the new tokens' keys and values, and returns every token's, as [B,G,S,D]."""
 
         def new_keys(span: slice) -> Tensor:
             chunk = tokens[span]
-            return rotate_first(attention.k_norm(split_heads(attention, attention.k_proj(chunk.hidden))), chunk.rope)
+            heads = attention.k_norm(split_heads(attention, attention.k_proj(chunk.hidden)))
+            return rotate_first(heads, chunk.rope, plan.options.backend)
 
         keys = by_chunks(tokens.hidden, tokens.hidden.shape[-1], new_keys).transpose(1, 2)
         values = split_heads(attention, attention.v_proj(tokens.hidden)).transpose(1, 2)
@@ -82,7 +83,7 @@ class GroupedAdapter(Adapter):
             hook,
             tokens,
             kv,
-            query=lambda chunk: self.query(attention, chunk),
+            query=lambda chunk: self.query(attention, plan, chunk),
             indices=lambda span: tokens_in(indices, span),
             project=lambda heads, chunk: attention.o_proj(heads.flatten(2)),
             query_width=attention.num_key_value_groups * kv.keys.shape[2] * kv.keys.shape[3],

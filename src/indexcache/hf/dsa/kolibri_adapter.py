@@ -17,6 +17,7 @@ from indexcache.attention.indexing import IndexerQuery, consecutive
 from indexcache.attention.own_keys import OwnKeysIndexing
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.positions import Positions
+from indexcache.attention.rope import Rope
 from indexcache.attention.sharing import PASS
 from indexcache.hf.dsa.base_adapter import Forward, current_pass, layer_indices, start_attention, stock_code
 from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
@@ -44,14 +45,14 @@ class KolibriAdapter(GroupedAdapter):
         **kwargs: Any,
     ) -> tuple[Tensor, None, Tensor | None]:
         current = start_attention(attention, kwargs)
-        tokens = Tokens(hidden_states, current.halves_rope(*position_embeddings) if attention.is_sliding else None)
+        tokens = Tokens(hidden_states, Rope(*position_embeddings) if attention.is_sliding else None)
         # All the queries are made ahead of attention, since the layer also selects with them.
         width = hidden_states.shape[-1]
-        tokens.query = by_chunks(hidden_states, width, lambda span: self.query(attention, tokens[span]).heads)
+        tokens.query = by_chunks(hidden_states, width, lambda span: self.query(attention, plan, tokens[span]).heads)
         if attention.is_kv_shared_layer:
             keys, values = (x.to(hidden_states.device) for x in shared_kv_states[str(attention.kv_source_layer)])
         else:
-            keys, values = self.all_keys_and_values(attention, tokens, cache, kwargs)
+            keys, values = self.all_keys_and_values(attention, plan, tokens, cache, kwargs)
         if attention.store_full_length_kv:
             shared_kv_states[str(attention.layer_idx)] = keys, values
 

@@ -8,9 +8,8 @@ from torch import Tensor
 from indexcache.attention.block_selection import BlockIndexing
 from indexcache.attention.indexing import IndexerQuery, spread_outliers
 from indexcache.attention.plan import LayerPlan
-from indexcache.attention.rope import for_halves, rotate_first
 from indexcache.hf import index_cache
-from indexcache.hf.dsa.base_adapter import current_pass
+from indexcache.hf.dsa.base_adapter import current_pass, stock_code
 from indexcache.hf.dsa.grouped_adapter import GroupedAdapter
 from indexcache.protocols import Cache, IndexerModule
 
@@ -30,11 +29,16 @@ class MiniMaxAdapter(GroupedAdapter):
         """The blocks [B,H,T,k], and their tokens' slots [B,H,T,k*block_size]."""
         current, int8, head_dim = current_pass(kwargs), plan.options.int8, indexer.head_dim
         hidden, length = hidden_states.detach(), hidden_states.shape[1]
-        rope = for_halves(*(angles[..., :head_dim] for angles in position_embeddings))
         positions = current.positions(attention_mask, length)
         index_cache.check(cache, plan, positions, tokens_per_key=1)
+
+        def rotated(x: Tensor, span: slice) -> Tensor:
+            """By stock's function, which also rotates keys. Angles cut to a narrow head have halves that differ."""
+            cos, sin = (angles[:, span, :head_dim] for angles in position_embeddings)
+            return stock_code(indexer).apply_rotary_pos_emb(x, x[:, :, :0], cos, sin, unsqueeze_dim=2)[0]
+
         with torch.set_grad_enabled(current.hook.trains_indexers):
-            new_keys = rotate_first(indexer.k_norm(indexer.k_proj(hidden))[:, :, None], rope)[:, :, 0]
+            new_keys = rotated(indexer.k_norm(indexer.k_proj(hidden))[:, :, None], slice(0, length))[:, :, 0]
             # Padding has keys too, so the cache is told that every slot counts.
             every_slot = torch.arange(attention_mask.shape[1], device=hidden.device) + attention_mask[:, :1]
             new_keys = spread_outliers(new_keys, int8)
@@ -43,7 +47,7 @@ class MiniMaxAdapter(GroupedAdapter):
         def queries(span: slice) -> IndexerQuery:
             q = indexer.q_norm(indexer.q_proj(hidden[:, span]).unflatten(-1, (-1, head_dim)))
             weights = q.new_full((), head_dim**-0.5, dtype=torch.float32).expand(q.shape[:-1])
-            return IndexerQuery(spread_outliers(rotate_first(q, rope.part(span)), int8), weights)
+            return IndexerQuery(spread_outliers(rotated(q, span), int8), weights)
 
         indexing = BlockIndexing(
             plan=plan,
