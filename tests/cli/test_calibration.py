@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import tiny
 from indexcache import Pattern, SearchResult
 from indexcache.calibrate.distill import trainer
 from indexcache.calibrate.search import held_out
@@ -138,3 +139,11 @@ def test_errors_take_one_line(cli, converted, tmp_path):
     ]:
         assert cause in cli.error("search", converted, *arguments)
     assert "already exists" in cli.error("distill", converted, converted)
+
+
+def test_the_plan_for_heads_that_vary_by_layer_and_a_deep_vision_tower(cli, tmp_path):
+    config = tiny.make_config("gemma4", wrapped=True)
+    config.vision_config.num_hidden_layers = config.text_config.num_hidden_layers + 2
+    config.save_pretrained(tmp_path / "model")
+    plan = cli.json("search", tmp_path / "model", "--top-k", 12, "--keep", "1/2", "--dry-run")
+    assert (plan["full"], plan["keep"]) == (4, 2)

@@ -26,7 +26,7 @@ from indexcache.progress import bar
 Sources = dict[str, list[tuple[Place, StoredWeight]]]  # by the model's name for what they make up
 
 _EXPERT_PARAMETERS = ["gate_up_proj", "down_proj"]
-_LAYER = re.compile(r".*?\blayers\.(\d+)")
+_LAYER = re.compile(r".*?\blayers\.\d+")
 
 
 @dataclass
@@ -132,12 +132,9 @@ def _find_candidates(model: Any, sources: Sources, dtype: torch.dtype) -> list[_
     return candidates
 
 
-def layer_of(name: str) -> int | None:
-    """The number of the layer that a module is in."""
-    return int(layer[1]) if (layer := _LAYER.match(name)) else None
-
-
 def kind_of(name: str, module: nn.Module) -> Kind | None:
+    if name.endswith(".dt_proj"):  # Mamba reads this one's weight, and never calls it
+        return None
     if type(module) is nn.Linear or _is_grouped_linear(module):
         return Kind.INDEXER if ".indexer." in name else Kind.LINEAR
     if type(module) is nn.Embedding:
@@ -176,7 +173,8 @@ def _put_in_stand_ins(
     store, before = Store(blocks, resident, reader, holds_experts), set(model.state_dict())
 
     for candidate in streamed + kept:
-        stock, like = candidate.stock, torch.empty(0, dtype=candidate.dtype, device=device)
+        stock, width = candidate.stock, candidate.weights[0].shape[-1]
+        like = torch.empty(0, width, dtype=candidate.dtype, device=device)
         if candidate.kind == Kind.EXPERTS:
             module: nn.Module = StoredExperts(stock, [*candidate.matrices], store, candidate.block, like)
         else:

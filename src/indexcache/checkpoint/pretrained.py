@@ -45,6 +45,7 @@ def load_config(source: str, **overrides: Any) -> Config:
     if keys.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(f"{source} has model_type {keys.get('model_type')!r}, which transformers does not know")
     config_class: Any = transformers.CONFIG_MAPPING[keys["model_type"]]
+    keys = config_class._decode_special_floats(keys)  # such as infinity, which JSON lacks
     return config_class.from_dict({**keys, **overrides}, name_or_path=source)
 
 

@@ -14,7 +14,7 @@ _EXPERT_TOKENS = 4096  # that go through one expert at a time
 
 
 class StoredModule(nn.Module):
-    """Its `weight` is empty, and gives the dtype and the device in which it computes, as other code expects of one."""
+    """Its `weight` has no rows, but has the width, the dtype and the device that other code expects of one."""
 
     weight: Tensor
     source: StoredWeight  # of a module with a single matrix
@@ -23,7 +23,7 @@ class StoredModule(nn.Module):
     def __init__(self, store: Store, block: int, like: Tensor) -> None:
         nn.Module.__init__(self)  # a stock class beside this one would allocate its weight
         self.store, self.block = store, block
-        self.register_buffer("weight", like.new_empty(0), persistent=False)
+        self.register_buffer("weight", like, persistent=False)
 
     def stored(self) -> dict[str, list[StoredWeight]]:
         """For each parameter of the stock module that it lacks, the matrices whose rows make it up."""

@@ -130,7 +130,8 @@ class PartialRunner:
 
     def _inseparable(self) -> ValueError:
         return ValueError(
-            f"{self._layout.config.model_type} does more than run its layers in turn, so all run together"
+            f"{self._layout.config.model_type} does more than run its layers in turn, so they cannot run apart, "
+            "as search, run_layers and the retrieval test need; eval leaves that test out with --questions 0"
         )
 
 

@@ -100,8 +100,9 @@ def _rehearse(result: SearchResult) -> list[list[str]]:
 
 def _attention_flops(model: CalibrationModel, tokens: int) -> float:
     """For each token of a layer, about half of which run an indexer."""
-    config, heads = model.config, model.config.num_attention_heads
-    width = getattr(config, "kv_lora_rank", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    config, sizes = model.config, model.config.to_dict()  # a size that varies by layer is no attribute
+    heads = sizes.get("num_attention_heads") or config.num_attention_heads
+    width = sizes.get("kv_lora_rank") or sizes.get("head_dim") or config.hidden_size // heads
     index_width = getattr(config, "index_n_heads", heads) * getattr(config, "index_head_dim", width)
     keys = tokens * model.top_k / model.family.top_k_tokens(config, model.top_k) / 2  # that a query sees, on average
     return 4 * heads * width * min(model.top_k, keys) + index_width * keys
