@@ -1,6 +1,7 @@
 """Dense models, against stock transformers under masks that a plain float64 formula makes."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -310,6 +311,54 @@ def test_a_searchs_file_as_the_pattern_and_a_handle_as_text(tmp_path):
     assert "top_k=24" in str(patch(model, name, top_k=24))
     with pytest.raises(FileNotFoundError, match=r"absent\.json"):
         patch(model, "absent.json")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_first_pass_after_another_implementation_is_set(wrapped, cache):
+    model, inputs = tiny.make_model("gemma3", wrapped=wrapped), {"input_ids": tiny.make_tokens(1) % 29 + 3}
+    handle = patch(model, "FSFS", top_k=K)
+    expected = _generate(model, inputs)
+    model.set_attn_implementation("eager")
+    tiny.assert_close(_generate(model, inputs, cache_implementation=cache), expected)
+    handle.remove()
+    assert not any({"forward", "create_masks_for_generate"} & vars(module).keys() for module in model.modules())
+
+
+@torch.no_grad()
+def test_a_model_is_unpickled_where_nothing_was_patched(monkeypatch):
+    model, ids = patched(), tiny.make_tokens()
+    expected, pickled = model(ids).logits, pickle.dumps(model)
+    for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
+        monkeypatch.delitem(interface._global_mapping, model.config._attn_implementation)
+    assert torch.equal(pickle.loads(pickled)(ids).logits, expected)
+
+
+_JAMBA = {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*saved sparse")
+@pytest.mark.parametrize("family", ["granitemoehybrid", "gemma3", "jamba", "gpt2"])
+def test_a_saved_model_is_streamed(family, tmp_path):
+    """In turn: an infinity in the config, a vision tower, a weight that is read directly, and learnt positions."""
+    if family in tiny.DENSE_FAMILIES:
+        model = tiny.make_model(family, wrapped=family in tiny.WRAPPERS)
+    else:
+        source = tiny.save_llama(tmp_path / "source", family, **_JAMBA if family == "jamba" else {})
+        model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    ids = tiny.make_tokens() % 29 + 3
+    patch(model, top_k=K)
+    model.save_pretrained(tmp_path / "saved")
+    streamed = load(tmp_path / "saved", max_memory=0)
+    patch(streamed)
+    with record(model) as trace:
+        expected = model(ids).logits
+    tiny.assert_close(streamed(ids).logits, expected)
+    with replay(streamed, trace):
+        tiny.assert_close(streamed(ids).logits, expected)
+    assert search(streamed, [ids], keep=1).loss == pytest.approx(search(model, [ids], keep=1).loss, rel=1e-4)
 
 
 def test_load_says_that_a_saved_model_needs_patching(tmp_path):

@@ -13,7 +13,7 @@ from indexcache.hf import kv_cache
 from indexcache.hf.compat import ROUTED, stock_implementation
 from indexcache.hf.dense import attention_function, mask_function
 from indexcache.hf.layout import ModelLayout
-from indexcache.hf.overrides import Overrides
+from indexcache.hf.overrides import Overrides, current_forward
 from indexcache.hf.packing import prepare_packing
 from indexcache.protocols import AttentionModule, Cache, Config
 
@@ -23,13 +23,21 @@ class DenseDecoder:
         self._layout = layout
 
     def install(self, model: nn.Module, plans: dict[AttentionModule, LayerPlan], overrides: Overrides) -> None:
+        from transformers.masking_utils import create_masks_for_generate
+
         for attention, plan in plans.items():
             overrides.attribute(attention, attention_function.PLAN, plan)
+        config = self._layout.config
         for module in self._layout.holders(model):
+            # `generate` and a multimodal wrapper make masks before the decoder's pass, and so before `prepare`.
+            if hasattr(type(module), "prepare_inputs_for_generation"):
+                make_masks = getattr(module, "create_masks_for_generate", create_masks_for_generate)
+                overrides.attribute(module, "create_masks_for_generate", functools.partial(_routed, config, make_masks))
+            if module.config is not config:
+                overrides.forward(module, _wrapper_forward, config, current_forward(module))
             if start := getattr(module, "init_continuous_batching", None):
-                unrouted = functools.partial(_unrouted, self._layout.config, start)
-                overrides.attribute(module, "init_continuous_batching", unrouted)
-        _route(self._layout.config)
+                overrides.attribute(module, "init_continuous_batching", functools.partial(_unrouted, config, start))
+        _route(config)
 
     def remove(self) -> None:
         _unroute(self._layout.config)
@@ -78,6 +86,7 @@ def _update_in_place(
 
 
 def _is_ordinary(cache: object) -> bool:
+    """The other kind is continuous batching's."""
     import transformers
 
     return cache is None or isinstance(cache, transformers.Cache)
@@ -86,8 +95,10 @@ def _is_ordinary(cache: object) -> bool:
 def _route(config: Config) -> None:
     """The name keeps that of the implementation which serves what we leave."""
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    if str(config._attn_implementation).startswith(ROUTED):
+    name = str(config._attn_implementation)
+    if name.startswith(ROUTED) and name in ALL_ATTENTION_FUNCTIONS:  # not yet, in a process that unpickled the model
         return
     stock = stock_implementation(config)
     AttentionInterface.register(ROUTED + stock, functools.partial(attention_function.attention, stock))
@@ -97,6 +108,16 @@ def _route(config: Config) -> None:
 
 def _unroute(config: Config) -> None:
     config._attn_implementation = {"": stock_implementation(config)}
+
+
+def _routed(config: Config, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _is_ordinary(kwargs.get("cache")):
+        _route(config)
+    return function(*args, **kwargs)
+
+
+def _wrapper_forward(wrapper: nn.Module, config: Config, stock: Callable[..., Any], /, **kwargs: Any) -> Any:
+    return _routed(config, stock, **kwargs)
 
 
 def _unrouted(config: Config, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
