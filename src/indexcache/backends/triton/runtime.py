@@ -79,7 +79,7 @@ def strided(tensor: Tensor | None) -> Arguments | None:
 
 
 def growing_rows(tensor: Tensor) -> Arguments:
-    """For [B,T,*], whose rows may grow with the context. keys.py says why their strides stay out of the tuple."""
+    """For [B,T,*], whose rows may grow with the context. key_loads.py says why their strides stay out of the tuple."""
     batch, query, column = tensor.stride()
     return (tensor, column), batch, query
 
@@ -94,7 +94,7 @@ class KeyLayout(NamedTuple):
 
 
 def cache_arguments(keys: Keys) -> tuple[KeyLayout, Arguments]:
-    """The layout, and the kernels' `requests`, `pages`, `table`, `table_stride` and `length`, as keys.py reads them."""
+    """The layout, and the `requests`, `pages`, `table`, `table_stride` and `length` of key_loads.py."""
     pages, table, requests, format = keys
     count, tokens, layout, strides = _describe_pages(pages.shape, pages.stride(), format, table is not None)
     if table is None:

@@ -45,7 +45,7 @@ def _obstacle(mask: object, current: ForwardPass | None, kwargs: dict[str, Any])
         return "it has dropout; set that to 0, or call model.eval()"
     if current is None:
         return "the layer is not given its decoder's keywords"
-    if _is_batched_continuously(kwargs):
+    if is_batched_continuously(kwargs):
         return None if kwargs.get("block_table") is None else "FlashAttention reads its pages itself"
     if not mask_function.is_counts(mask) or kwargs.get("is_causal") is False:
         return "its mask is not a causal one with padding or packing"
@@ -61,14 +61,14 @@ def _sparse(
 
     def select() -> Tensor:
         assert options.top_k is not None
-        if _is_batched_continuously(kwargs):
+        if is_batched_continuously(kwargs):
             kept = Kept.of(*_request_bounds(length, kwargs), options.sink_tokens, options.local_tokens)
             return dense.select(q, keys, scale, kept, options)
         positions = current.positions(mask, length)
         indexing = dense.DenseIndexing(plan=plan, positions=positions, keys=keys, top_k=options.top_k, q=q, scale=scale)
         return indexing.slots(current.hook.select(indexing))
 
-    if not _is_batched_continuously(kwargs):
+    if not is_batched_continuously(kwargs):
         _check_length(plan, mask, length, keys.shape[1])
     indices = current.indices_for(plan, kwargs, select).to(q.device)
     if indices.shape[1] > length:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted
@@ -91,7 +91,7 @@ def _check_length(plan: LayerPlan, counts: Tensor, length: int, slots: int) -> N
         )
 
 
-def _is_batched_continuously(kwargs: dict[str, Any]) -> bool:
+def is_batched_continuously(kwargs: dict[str, Any]) -> bool:
     """As `generate_batch` does: one row holds the queries of many requests, and another their keys."""
     return "read_index" in kwargs
 

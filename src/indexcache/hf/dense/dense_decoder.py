@@ -47,7 +47,7 @@ class DenseDecoder:
         from transformers.masking_utils import create_masks_for_generate
 
         config, padding = self._layout.config, kwargs.get("attention_mask")
-        if not _is_ordinary(kwargs.get("cache")):
+        if not _is_ordinary_cache(kwargs.get("cache")):
             return
         _route(config)  # again, if `set_attn_implementation` or another model with this config has undone it
         is_padding = padding is None or (isinstance(padding, Tensor) and padding.dim() == 2)
@@ -61,7 +61,7 @@ class DenseDecoder:
 
     def run(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         cache, config = kwargs.get("cache"), self._layout.config
-        if "read_index" in kwargs:  # continuous batching, which between passes must find its own implementation
+        if attention_function.is_batched_continuously(kwargs):  # between passes, that needs its own implementation
             _route(config)
             try:
                 return forward(**kwargs)
@@ -85,7 +85,7 @@ def _update_in_place(
     return kv_cache.append(cache, layer_idx, key_states, value_states, kwargs.get("kwargs", {}))
 
 
-def _is_ordinary(cache: object) -> bool:
+def _is_ordinary_cache(cache: object) -> bool:
     """The other kind is continuous batching's."""
     import transformers
 
@@ -111,7 +111,7 @@ def _unroute(config: Config) -> None:
 
 
 def _routed(config: Config, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _is_ordinary(kwargs.get("cache")):
+    if _is_ordinary_cache(kwargs.get("cache")):
         _route(config)
     return function(*args, **kwargs)
 
