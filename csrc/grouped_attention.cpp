@@ -25,7 +25,7 @@ struct Task {
 struct Source {
   Keys keys;
   int64_t columns, width;  // those that are used, and those that the kernels read
-  bool in_place = keys.rows.dtype != Dtype::f16 && keys.bytes() && columns == width;
+  bool in_place = keys.are_readable_in_place() && columns == width;
 };
 
 const Engine& choose_engine(const Kernels& kernels, const AttentionCall& call) {

@@ -12,8 +12,11 @@ namespace ic {
 using std::int32_t;
 using std::int64_t;
 
-// Mirrored by DTYPES in backends/native.py.
-enum class Dtype : int64_t { f32, bf16, f16, i32, i64, u8 };
+// Mirrored by DTYPES in backends/native.py, but for the last, which only the C interface gives.
+enum class Dtype : int64_t { f32, bf16, f16, i32, i64, u8, q8_0 };
+
+// A q8_0 row is contiguous blocks of an fp16 scale and int8 codes. Its tensor's strides count bytes.
+constexpr int64_t kQ8Block = 32, kQ8BlockBytes = 2 + kQ8Block;
 
 // Mirrored by FORMATS in cache/formats.py, which says what the bytes are.
 enum class Format : int64_t { plain, fp8, mxfp4, int8, fp8_mla, fp8_v4, fp8_v41, nvfp4_v41 };

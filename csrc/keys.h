@@ -21,7 +21,12 @@ struct Keys {
 
   // Of a key's data, or 0 if that is not one run.
   int64_t bytes() const {
-    return rows.stride[last_axis()] == 1 ? rows.size[last_axis()] * byte_size(rows.dtype) - scale_bytes : 0;
+    return rows.stride[last_axis()] == 1 ? row_bytes(rows.dtype, rows.size[last_axis()]) - scale_bytes : 0;
+  }
+
+  // Whether the kernels for a few heads can read the keys where they are.
+  bool are_readable_in_place() const {
+    return format == Format::plain && (rows.dtype == Dtype::f32 || rows.dtype == Dtype::bf16) && bytes();
   }
 
   // -1 if there is no such request.

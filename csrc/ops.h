@@ -1,5 +1,5 @@
 // The ops and their arguments, in the order in which backends/cpu.py packs them.
-// Python has checked the shapes: no axis is empty, and every output is contiguous.
+// Python or checks.h has checked the shapes: no axis is empty, and every output is contiguous.
 #pragma once
 
 #include "keys.h"
@@ -26,6 +26,14 @@ struct ScoresCall {
   Tensor out;  // fp32 [B,T,S] or [B,T,C]
 };
 
+struct PooledCall {
+  Tensor q;  // [B,T,H,D]
+  Visibility visible;
+  Tensor out;  // fp32 [B,T,S]
+  Keys k;
+  double scale;
+};
+
 struct TopkCall {
   Tensor scores;  // [B,T,S]
   Visibility visible;
@@ -46,7 +54,7 @@ struct SelectCall {
 struct AttentionCall {
   Tensor q, indices;  // [B,T,H,D], and [B,T,K] or [B,T,G,K]
   Tensor sink;        // fp32 [H], or absent
-  Tensor out, lse;    // fp32 or bf16 [B,T,H,v_dim], fp32 [B,T,H]
+  Tensor out, lse;    // fp32 or bf16 [B,T,H,v_dim], fp32 [B,T,H] or absent
   Tensor v;           // in the shape of the keys but for the last size, or absent
   Tensor max_logits;  // as lse, or absent
   Keys kv;
@@ -61,6 +69,7 @@ struct PeakFlopsCall {
 };
 
 void index_scores(Runtime& runtime, const ScoresCall& call);
+void pooled_scores(Runtime& runtime, const PooledCall& call);
 void topk(Runtime& runtime, const TopkCall& call);
 void select(Runtime& runtime, const SelectCall& call);
 void sparse_attention(Runtime& runtime, const AttentionCall& call);

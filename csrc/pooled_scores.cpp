@@ -6,15 +6,6 @@
 
 namespace ic {
 
-// Packed by `pooled_scores` in backends/cpu.py.
-struct PooledCall {
-  Tensor q;  // [B,T,H,D]
-  Visibility visible;
-  Tensor out;  // fp32 [B,T,S]
-  Keys k;
-  double scale;
-};
-
 namespace {
 
 constexpr int64_t kDotBytes = 8 << 20;  // the dot products that a tile holds, unless one query's group needs more
@@ -45,8 +36,7 @@ class Pooler {
         tiles_(call.q.size[0] * ceil_div(queries_, tile_)),
         is_shared_(tiles_ < 4 * runtime.threads && runtime.threads > 1),
         held_groups_(is_shared_ ? std::clamp<int64_t>(kDotBytes / (tile_ * group_bytes_), 1, groups_) : 1),
-        can_scan_(call.k.rows.dtype != Dtype::f16 && call.k.bytes() && call.k.bytes() % 16 == 0 &&
-                  group_heads_ <= kMaxScanHeads),
+        can_scan_(call.k.are_readable_in_place() && call.k.bytes() % 16 == 0 && group_heads_ <= kMaxScanHeads),
         rows_(runtime.reserve<float>(owners(), tile_ * call.q.size[2] * row_words_)),
         dots_(runtime.reserve<float>(owners(), held_groups_ * tile_ * group_heads_ * stride_)),
         sums_(runtime.reserve<float>(owners(), held_groups_ * tile_ * group_heads_)),

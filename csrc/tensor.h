@@ -9,8 +9,12 @@
 namespace ic {
 
 constexpr int64_t byte_size(Dtype dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 4, 8, 1};
+  constexpr int64_t kSizes[] = {4, 2, 2, 4, 8, 1, 1};
   return kSizes[int64_t(dtype)];
+}
+
+constexpr int64_t row_bytes(Dtype dtype, int64_t elements) {
+  return dtype == Dtype::q8_0 ? elements / kQ8Block * kQ8BlockBytes : elements * byte_size(dtype);
 }
 
 // Mirrored by `describe` in backends/native.py. Strides count elements. An absent tensor has no data,

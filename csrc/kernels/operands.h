@@ -29,10 +29,22 @@ struct Fp32 {
   static void stage(Row row, char* out) {
     if (row.dtype == Dtype::bf16) return convert<Halves>(row, out, [](Halves h) { return widen_bf16(h); });
     if (row.dtype == Dtype::f16) return convert<Halves>(row, out, [](Halves h) { return widen_f16(h); });
+    if (row.dtype == Dtype::q8_0) return widen_blocks(row, out);
     convert<F>(row, out, [](F value) { return value; });
   }
 
  private:
+  // A scale times a code is exact in fp32. The last block may be wanted only in part.
+  static IC_INLINE void widen_blocks(Row row, char* out) {
+    for (int64_t first = 0; first < row.size; first += kQ8Block, row.data += kQ8BlockBytes) {
+      const F scale = widen_f16(Halves{} + load<std::uint16_t>(row.data));
+      IC_UNROLL for (int64_t i = 0; i < kQ8Block; i += kLanes) {
+        const F values = __builtin_convertvector(widen(load<Bytes>(row.data + 2 + i)), F) * scale;
+        if (first + i < row.size) store_some(out + (first + i) * 4, values, (row.size - first - i) * 4);
+      }
+    }
+  }
+
   template <class Source, class Widen>
   static IC_INLINE void convert(Row row, char* out, Widen widen) {
     constexpr int64_t kBytes = sizeof(Source) / kLanes;
