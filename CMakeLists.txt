@@ -15,8 +15,26 @@ include_directories(csrc)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fno-rtti)
 
 file(GLOB schedules CONFIGURE_DEPENDS csrc/*.cpp)
-add_library(kernels MODULE ${schedules})
+add_library(kernels SHARED ${schedules})
+target_include_directories(kernels INTERFACE csrc/include)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME indexcache SUFFIX ".so" PREFIX "lib")
+
+# The plug-in for llama.cpp. It finds ggml at run time, and the kernels beside itself.
+find_package(Threads REQUIRED)
+file(GLOB plug_in CONFIGURE_DEPENDS csrc/ggml/*.cpp)
+add_library(ggml_plug_in MODULE ${plug_in})
+target_link_libraries(ggml_plug_in PRIVATE kernels Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(ggml_plug_in PROPERTIES OUTPUT_NAME indexcache-ggml SUFFIX ".so" PREFIX "lib"
+                      INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+
+# A preloaded plug-in must not bring in the system's libstdc++ ahead of a newer one that its host needs.
+include(CheckLinkerFlag)
+set(own_runtime -static-libstdc++ -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/exports.map)
+check_linker_flag(CXX "${own_runtime}" IC_HAS_STATIC_RUNTIME)
+if(IC_HAS_STATIC_RUNTIME)
+  target_link_options(kernels PRIVATE ${own_runtime})
+  target_link_options(ggml_plug_in PRIVATE ${own_runtime})
+endif()
 
 include(CheckCXXSourceCompiles)
 
@@ -46,4 +64,5 @@ add_instruction_set(neon "__aarch64__")
 add_instruction_set(neon_dot "__ARM_FEATURE_DOTPROD" -march=armv8.2-a+dotprod)
 add_instruction_set(neon_bf16 "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC" -march=armv8.2-a+dotprod+bf16)
 
-install(TARGETS kernels LIBRARY DESTINATION indexcache)
+install(TARGETS kernels ggml_plug_in LIBRARY DESTINATION indexcache)
+install(FILES csrc/include/indexcache.h DESTINATION indexcache/include)

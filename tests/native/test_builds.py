@@ -1,7 +1,9 @@
 """The contract on other builds of the C++ code: sanitised, for Arm under qemu, and with stand-in instructions."""
 
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 from indexcache.backends import cpu, native
 from indexcache.contract import CASES, Target
+from llama import ggufs
 from remote import Remote
 
 pytestmark = pytest.mark.builds
@@ -37,10 +40,10 @@ VARIANTS = [
 
 
 @pytest.fixture(scope="session")
-def start(tmp_path_factory):
+def build_folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("builds")
 
-    def start(build, model="max"):
+    def build_folder(build):
         folder = root / build
         if build == "arm" and not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")):
             pytest.fail("install qemu-user and g++-aarch64-linux-gnu")
@@ -48,6 +51,15 @@ def start(tmp_path_factory):
             left_out = [f"-DIC_HAS_{name}=0" for name in X86 if (build, name) not in VARIANTS]
             subprocess.run(["cmake", "-S", HERE, "-B", folder, *OPTIONS[build], *left_out], check=True)
             subprocess.run(["cmake", "--build", folder, "--parallel", str(torch.get_num_threads())], check=True)
+        return folder
+
+    return build_folder
+
+
+@pytest.fixture(scope="session")
+def start(build_folder):
+    def start(build, model="max"):
+        folder = build_folder(build)
         emulator = ["qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu"] if build == "arm" else []
         return Remote([*emulator, folder / "driver", folder / "kernels" / "libindexcache.so"])
 
@@ -81,3 +93,21 @@ def test_the_sanitiser_sees_an_overrun(start, monkeypatch, capfd):
     with pytest.raises(AssertionError, match="driver stopped"):
         cpu.topk(torch.ones(1, 2, 9), None, None, False, 0, torch.empty(1, 1, 4, dtype=torch.int32))
     assert "heap-buffer-overflow" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("architecture", "cache"), [("glm-dsa", "q8_0"), ("deepseek4", "bf16"), ("qwen4exp", "f16")])
+def test_the_sanitised_plug_in_runs_in_llama_cpp(build_folder, tmp_path, architecture, cache):
+    runtimes = [
+        subprocess.check_output(["cc", f"-print-file-name={x}.so"], text=True) for x in ("libasan", "libstdc++")
+    ]
+    variables = {
+        "LD_PRELOAD": ":".join(
+            [*map(str.strip, runtimes), f"{build_folder('sanitised')}/kernels/libindexcache-ggml.so"]
+        ),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves much behind
+        "INDEXCACHE_LLAMA_PATTERN": "FS",
+    }
+    model = ggufs.write(tmp_path / f"{architecture}.gguf", architecture, 2)
+    command = [sys.executable, HERE.parent / "llama/scenes.py", model, cache]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "indexcache: serving 2 of 2 sparse layers on the CPU, pattern FS\n")

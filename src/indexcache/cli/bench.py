@@ -16,7 +16,7 @@ _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
 _IN_VLLM = ("vllm", "vllm-smollm2")
 # The function in indexcache.bench that yields each part's results. Parts that are not named above run only on request,
-# since they download the demo's model, take many minutes or start vLLM.
+# since they download the demo's model, take many minutes or need another engine.
 _PARTS = {
     "machine": "kernels.ceilings:machine",
     "select": "kernels.forward_passes:select",
@@ -35,6 +35,7 @@ _PARTS = {
     "streaming": "models.streamed_eval:streaming",
     "backward": "kernels.backward_passes:backward",
     "training": "models.against_stock:training",
+    "llama-cpp": "models.in_llama_cpp:glm5",
     "vllm": "models.in_vllm:glm5",
     "vllm-smollm2": "models.in_vllm:smollm2",
 }
@@ -63,6 +64,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for part in arguments.only or ():
         if part in _IN_VLLM and not importlib.util.find_spec("vllm"):
             raise RuntimeError(f"--only {part} needs vLLM in this environment")
+        if part.startswith("llama-cpp"):
+            require_library("llama_cpp", f"--only {part}", "'indexcache[llama-cpp]'")
 
     import torch
 
@@ -82,7 +85,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             warnings.warn(f"the model layers are left out: {error}", stacklevel=1)
     plotted = "smollm2" if "smollm2" in parts else "context"
     parts = {*parts, *([plotted] if arguments.plot else [])}
-    if parts - {*_OPS, *_IN_VLLM}:
+    if parts - {*_OPS, *_IN_VLLM, "llama-cpp"}:
         options.quiet_transformers()
     if "certified" in parts and cpu.refusal(device):
         raise RuntimeError("--only certified measures the C++ kernels, so it needs --device cpu")

@@ -1,4 +1,4 @@
-"""Show a config's sharing pattern, and the flags that give it to vLLM and SGLang."""
+"""Show a model's sharing pattern, and what gives it to vLLM, SGLang or llama.cpp."""
 
 import argparse
 import json
@@ -9,22 +9,26 @@ from typing import Any
 
 from indexcache import families
 from indexcache.cli import options, text
+from indexcache.engines.llama_cpp import PlugInOptions
 from indexcache.files import read_json_object, replaced_file, user_path
 from indexcache.pattern import Pattern, with_pattern
 from indexcache.pattern.config import read_config, require_indexer
+from indexcache.pattern.gguf_file import ARCHITECTURES, GgufModel, is_gguf
 from indexcache.search_result import SearchResult, is_search_file, named_search
+
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llama_cpp": "llama.cpp on a CPU"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a config.json, its model folder, or a search's result")
+    parser.add_argument("config", metavar="CONFIG", help="a config.json, its folder, a GGUF, or a search's result")
     options.add_pattern(parser)
-    parser.add_argument(
-        "--apply", metavar="FILE", type=user_path, help="write a copy of the config that has the pattern"
-    )
+    parser.add_argument("--apply", metavar="FILE", type=user_path, help="write a copy of CONFIG that has the pattern")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source = user_path(arguments.config)
+    if is_gguf(source):
+        return _run_on_gguf(GgufModel.read(source), arguments)
     if is_search_file(source):
         if arguments.apply or arguments.pattern or arguments.freq:
             raise ValueError(f"give the model as CONFIG, and the search as --pattern {arguments.config}")
@@ -46,13 +50,35 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    flags = ["vLLM:", f"  {report['vllm']}", "", "SGLang:", f"  {report['sglang']}"]
-    return "\n".join([report["pattern"], f"{text.kept(report['pattern'])} run", *report["notes"], "", *flags])
+    uses = [f"\n{name}:\n  {report[key]}" for key, name in _ENGINES.items() if key in report]
+    return "\n".join([report["pattern"], f"{text.kept(report['pattern'])} run", *report["notes"], *uses])
 
 
 def engine_flags(config: dict[str, Any]) -> dict[str, str]:
     overrides = shlex.quote(json.dumps(config, separators=(",", ":")))
     return {"vllm": f"--hf-overrides {overrides}", "sglang": f"--json-model-override-args {overrides}"}
+
+
+def _run_on_gguf(model: GgufModel, arguments: argparse.Namespace) -> dict[str, Any]:
+    if not model.stored:
+        raise ValueError(f"{model.parts[0]} is a {model.architecture!r} model, not one of {', '.join(ARCHITECTURES)}")
+    chosen = PlugInOptions.of(arguments.pattern, arguments.freq, None)
+    letters, path, notes = chosen.letters_for(model), model.parts[0], []
+    if arguments.apply is None:
+        model.require_served(letters)
+    else:
+        path = model.write_copy(letters, arguments.apply)
+        notes.append(f"Wrote {path}, which stock llama.cpp runs with this pattern on any device.")
+    flags = ["--pattern", letters] if letters != model.stored and arguments.apply is None else []
+    flags += ["--top-k", str(chosen.top_k)] if chosen.top_k else []
+    command = shlex.join(["indexcache", "llama", *flags, "--", "llama-server", "-m", str(path)])
+    return {
+        "pattern": letters,
+        "layers": len(letters),
+        "full": letters.count("F"),
+        "llama_cpp": command,
+        "notes": notes,
+    }
 
 
 def _option_keys(search: SearchResult | None, keys: Mapping[str, Any]) -> dict[str, Any]:

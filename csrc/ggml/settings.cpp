@@ -1,0 +1,112 @@
+#include "settings.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdio>
+#include <cstdlib>
+
+namespace plug_in {
+namespace {
+
+using std::to_string;
+
+// As Pattern.uniform.
+std::string uniform(int64_t layers, int64_t freq) {
+  std::string letters;
+  for (int64_t layer = 0; layer < layers; ++layer) letters += std::max<int64_t>(layer - 1, 0) % freq ? 'S' : 'F';
+  return letters;
+}
+
+}  // namespace
+
+void Settings::read_environment() {
+  owns_process = true;
+  const auto text_of = [](const char* name) {
+    std::string text;
+    for (const char* at = std::getenv(name); at && *at; ++at)
+      if (!std::isspace((unsigned char)*at)) text += std::toupper((unsigned char)*at);
+    return text;
+  };
+  const auto count_of = [&](const char* name) {
+    const std::string text = text_of(name);
+    char* end;
+    const int64_t count = std::strtoll(text.c_str(), &end, 10);
+    if (!text.empty() && (*end || count < 1 || count > INT32_MAX)) refuse(name + std::string(" must be a positive integer"));
+    return count;
+  };
+  pattern = text_of("INDEXCACHE_LLAMA_PATTERN");
+  freq = count_of("INDEXCACHE_LLAMA_FREQ");
+  top_k = count_of("INDEXCACHE_LLAMA_TOP_K");
+  if (!pattern.empty() && (pattern[0] != 'F' || pattern.find_first_not_of("FS") != pattern.npos))
+    refuse("INDEXCACHE_LLAMA_PATTERN must be letters F and S, starting with F");
+  if (!pattern.empty() && freq) refuse("set INDEXCACHE_LLAMA_PATTERN or INDEXCACHE_LLAMA_FREQ, but not both");
+}
+
+void Settings::say(const std::string& line) {
+  const std::lock_guard lock(mutex_);
+  if (!is_silent && said_.insert(line).second) std::fprintf(stderr, "indexcache: %s\n", line.c_str());
+}
+
+Status Settings::refuse(const std::string& reason) {
+  say("error: " + reason);
+  if (owns_process) std::_Exit(1);
+  return kFailed;
+}
+
+Settings::Choice Settings::choose(const Model& model) {
+  Choice own = {};
+  for (const Layer& layer : model.layers) own.letters += layer.has_indexer ? 'F' : 'S';
+  if (model.is_mtp) return own;
+
+  Choice asked = {freq ? uniform(model.layers.size(), freq) : pattern.empty() ? own.letters : pattern, top_k};
+  if (const std::string fault = misfit(model, asked.letters); fault.empty()) {
+    has_fitted_ = true;
+  } else if (has_fitted_) {
+    say("warning: a second model keeps its own pattern and k: " + fault);
+    asked = own;
+  } else {
+    refuse(fault);
+    return {};
+  }
+  announce(model, asked);
+  return asked;
+}
+
+std::string Settings::misfit(const Model& model, const std::string& letters) const {
+  if (letters.size() != model.layers.size())
+    return "the pattern has length " + to_string(letters.size()) + ", but the model has " +
+           to_string(model.layers.size()) + " indexer layers";
+  for (size_t i = 0; i < letters.size(); ++i) {
+    const Layer& layer = model.layers[i];
+    if (letters[i] == 'F' && !layer.has_indexer)
+      return "the pattern has F at position " + to_string(i) + ", but the file shares that layer's indices";
+    if (top_k && layer.obstacle) return std::string("top-k cannot be changed in a layer that is not served: ") + layer.obstacle;
+    if (const Tensor* blocks = layer.mask->src[masking::kBlocks]; blocks && top_k % blocks->ne[0])
+      return "top-k must be a multiple of " + to_string(blocks->ne[0]) + ", since this model selects so many together";
+  }
+  return {};
+}
+
+void Settings::announce(const Model& model, const Choice& choice) {
+  const char* obstacle = nullptr;
+  size_t served = 0;
+  for (const Layer& layer : model.layers) layer.obstacle ? void(obstacle = layer.obstacle) : void(++served);
+  if (!served) return say(std::string("warning: nothing is served in this model: ") + obstacle);
+  say("serving " + to_string(served) + " of " + to_string(model.layers.size()) + " sparse layers on the CPU, pattern " +
+      choice.letters + (choice.top_k ? ", k=" + to_string(choice.top_k) : ""));
+  if (obstacle) say(std::string("warning: each other layer stays with llama.cpp, and keeps its indexer: ") + obstacle);
+}
+
+Status Settings::decline(const Model& model) {
+  if (!model.has_cache || !model.has_weights || model.is_mtp) return kSuccess;
+  const bool is_asked = !pattern.empty() || freq || top_k;
+  if (!model.has_indexer && is_asked && !has_fitted_)
+    return refuse("this model has no DSA indexer that llama.cpp runs, so it cannot take a pattern or a top-k");
+  const char* reason = !model.has_indexer           ? "it has no DSA indexer that llama.cpp runs"
+                       : !model.has_flash_attention ? "flash attention is off; use -fa on, or flash_attn=True"
+                                                    : "its attention is not on the CPU, or not in a known form";
+  say(std::string("warning: nothing is served in this model: ") + reason);
+  return kSuccess;
+}
+
+}  // namespace plug_in
