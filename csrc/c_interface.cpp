@@ -97,7 +97,8 @@ AttentionCall attention_of(Checks& checks, const indexcache_attention& given) {
   call.indices = checks.input("indices", &given.indices, {INDEXCACHE_I32}, {batch, queries, 0});
   call.scale = checked_scale(checks, given.scale);
   call.sink = checks.optional("sinks", given.sinks, {INDEXCACHE_F32}, {heads});
-  call.out = checks.output("out", &given.out, {INDEXCACHE_F32, INDEXCACHE_BF16}, {batch, queries, heads, call.v.size[3]});
+  const int64_t v_dim = call.v.size[3];
+  call.out = checks.output("out", &given.out, {INDEXCACHE_F32, INDEXCACHE_BF16}, {batch, queries, heads, v_dim});
   checks.require(call.v.data || call.out.size[3] <= head_dim, "without values, out cannot be wider than the keys");
   if (is_given(given.lse)) call.lse = checks.output("lse", &given.lse, {INDEXCACHE_F32}, {batch, queries, heads});
   return call;
@@ -157,7 +158,7 @@ indexcache_status indexcache_set_instruction_set(indexcache_context* context, co
     return name && !std::strcmp(set.kernels->name, name) && set.supported();
   });
   Checks checks(context->error);
-  if (!checks.require(set != std::end(kSets), "this CPU and build have no instruction set named '%s'", name ? name : ""))
+  if (!checks.require(set != std::end(kSets), "this CPU has no instruction set named '%s'", name ? name : ""))
     return INDEXCACHE_INVALID_ARGUMENT;
   context->kernels = set->kernels;
   return INDEXCACHE_OK;

@@ -26,8 +26,8 @@ bool is_plain(const Tensor* node, int sources, int parameters) {
 bool is_f32(const Tensor* tensor) { return tensor->type == kF32 && tensor->nb[0] == 4; }
 
 bool is_readable(const Tensor* keys) {
-  const size_t step = keys->type == kF32 ? 4 : keys->type == kQ8_0 ? 34 : 2;
-  return (keys->type == kF32 || keys->type == kF16 || keys->type == kBf16 || keys->type == kQ8_0) && keys->nb[0] == step;
+  if (keys->type == kQ8_0) return keys->nb[0] == 34;
+  return is_f32(keys) || ((keys->type == kF16 || keys->type == kBf16) && keys->nb[0] == 2);
 }
 
 // Whether a mask is set before the graph runs, so that it can be read while the graph is rewritten.
@@ -53,8 +53,9 @@ bool is_known_indexer(const ComputeGraph& graph, const Layer& layer) {
   if (!is(layer.top_k, "TOP_K") || !is(layer.scores, "LIGHTNING_INDEXER")) return false;
   Tensor* const* const in = layer.scores->src;
   const int readers = 1 + (layer.mask->src[masking::kScores] == layer.scores);
-  return is_plain(layer.scores, kSources, 0) && is_plain(layer.top_k, 1, 0) && is_private(graph, layer.scores, readers) &&
-         is_f32(in[kQ]) && is_f32(in[kWeights]) && is_input_mask(in[kMask]);
+  return is_plain(layer.scores, kSources, 0) && is_plain(layer.top_k, 1, 0) &&
+         is_private(graph, layer.scores, readers) && is_f32(in[kQ]) && is_f32(in[kWeights]) &&
+         is_input_mask(in[kMask]);
 }
 
 bool is_known_mask(const ComputeGraph& graph, const Layer& layer) {
@@ -90,8 +91,8 @@ bool split_window(Layer& layer) {
   const auto is_joined = [&](const Tensor* x) {
     return is(x, "PERMUTE") && x->src[0] == joined && x->ne[0] == joined->ne[0] && x->nb[1] == joined->nb[2];
   };
-  if (!is(joined, "CONCAT") || joined->op_params[0] != 2 || joined->ne[1] != 1 || !is_joined(keys) || !is_joined(values))
-    return false;
+  if (!is(joined, "CONCAT") || joined->op_params[0] != 2 || joined->ne[1] != 1) return false;
+  if (!is_joined(keys) || !is_joined(values)) return false;
   layer.window_keys = joined->src[0], layer.picked_keys = joined->src[1];
   const auto is_cached = [](const Tensor* x) { return is_view_of_cache(x) && is_from_host_cache(x) && is_readable(x); };
   return is_cached(layer.window_keys) && is_cached(layer.picked_keys) && is_input_mask(layer.window_mask) &&

@@ -158,8 +158,10 @@ PLUG_IN_EXPORT void* ggml_backend_init_by_type(int32_t type, const char* paramet
   void* const library = library_at(__builtin_return_address(0));
   attach_by_environment(library);
   // A process may have a second ggml, so these are the caller's own.
-  void* const device = ((decltype(ggml.backend_dev_by_type))dlsym(library, "ggml_backend_dev_by_type"))(type);
-  return device ? ((decltype(ggml.backend_dev_init))dlsym(library, "ggml_backend_dev_init"))(device, parameters) : nullptr;
+  const auto find = (decltype(ggml.backend_dev_by_type))dlsym(library, "ggml_backend_dev_by_type");
+  const auto init = (decltype(ggml.backend_dev_init))dlsym(library, "ggml_backend_dev_init");
+  void* const device = find(type);
+  return device ? init(device, parameters) : nullptr;
 }
 
 // The rest is for engines/llama_cpp.py, which has checked the arguments.

@@ -50,8 +50,9 @@ constexpr int kCells = 64, kQueries = 3, kHeads = 4, kWidth = 32, kPicks = 6;
 // One layer in each of the three forms in layers.h.
 std::vector<Tensor*> sparse_layers(Builder& in) {
   const auto mask_of = [&](int64_t columns) {
-    const auto value = [=](int64_t cell, int64_t query) { return cell % 3 && cell < columns - 4 + query ? 0 : -INFINITY; };
-    return in.tensor(kF16, columns, kQueries, 1, value);
+    return in.tensor(kF16, columns, kQueries, 1, [=](int64_t cell, int64_t query) {
+      return cell % 3 && cell < columns - 4 + query ? 0 : -INFINITY;
+    });
   };
   const auto scores_of = [&](Tensor* mask) {
     Tensor *const q = in.random(kF32, kWidth, 16, kQueries), *const keys = in.random(kF16, kWidth, 1, mask->ne[0]);
@@ -105,8 +106,8 @@ std::string check_layouts() {
   if (!knows_tensors || leaf > view || view > node) return "its tensors have another layout";
 
   constexpr const char* kOtherGraphs = "its graphs have another layout";
-  if (graph->n_nodes != ggml.graph_n_nodes(graph) || graph->nodes != ggml.graph_nodes(graph) || graph->slots > 1 << 16 ||
-      !in.owns(graph->use_counts) || !in.owns(graph->used) || !in.owns(graph->keys))
+  if (graph->n_nodes != ggml.graph_n_nodes(graph) || graph->nodes != ggml.graph_nodes(graph) ||
+      graph->slots > 1 << 16 || !in.owns(graph->use_counts) || !in.owns(graph->used) || !in.owns(graph->keys))
     return kOtherGraphs;
   int tensors = 0;
   for_each_tensor(*graph, [&](const Tensor*) { ++tensors; });
@@ -123,7 +124,8 @@ std::string check_answers(void* cpu_backend) {
   const auto stock = [&] { return ggml.backend_graph_compute_async(cpu_backend, graph); };
   const auto answers = [&] {
     std::vector<float> all;
-    for (const Tensor* out : outputs) all.insert(all.end(), (float*)out->data, (float*)out->data + kWidth * rows_of(out));
+    for (const Tensor* out : outputs)
+      all.insert(all.end(), (float*)out->data, (float*)out->data + kWidth * rows_of(out));
     return all;
   };
 
@@ -138,7 +140,8 @@ std::string check_answers(void* cpu_backend) {
   if (stock() != kSuccess) return "it cannot compute a test graph";
   // ggml rounds its queries and its sums to fp16.
   const auto is_close = [](float a, float b) { return std::fabs(a - b) < 0.01f; };
-  return std::equal(ours.begin(), ours.end(), answers().begin(), is_close) ? "" : "its sparse attention gives other answers";
+  const bool agrees = std::equal(ours.begin(), ours.end(), answers().begin(), is_close);
+  return agrees ? "" : "its sparse attention gives other answers";
 }
 
 }  // namespace plug_in

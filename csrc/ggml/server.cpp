@@ -39,7 +39,8 @@ class Planner {
  private:
   bool is_held(int64_t source, int64_t layer) const {
     const auto fits = [&](int axis) { return layers_[source].scores->ne[axis] == layers_[layer].scores->ne[axis]; };
-    return held_.source == source && held_.reached < layer && !layers_[source].obstacle && fits(0) && fits(1) && fits(3);
+    if (held_.source != source || held_.reached >= layer || layers_[source].obstacle) return false;
+    return fits(0) && fits(1) && fits(3);
   }
 
   // The steps share buffers, so one layer's must all run before the next layer's.

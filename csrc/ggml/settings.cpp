@@ -31,7 +31,8 @@ void Settings::read_environment() {
     const std::string text = text_of(name);
     char* end;
     const int64_t count = std::strtoll(text.c_str(), &end, 10);
-    if (!text.empty() && (*end || count < 1 || count > INT32_MAX)) refuse(name + std::string(" must be a positive integer"));
+    if (!text.empty() && (*end || count < 1 || count > INT32_MAX))
+      refuse(name + std::string(" must be a positive integer"));
     return count;
   };
   pattern = text_of("INDEXCACHE_LLAMA_PATTERN");
@@ -80,7 +81,8 @@ std::string Settings::misfit(const Model& model, const std::string& letters) con
     const Layer& layer = model.layers[i];
     if (letters[i] == 'F' && !layer.has_indexer)
       return "the pattern has F at position " + to_string(i) + ", but the file shares that layer's indices";
-    if (top_k && layer.obstacle) return std::string("top-k cannot be changed in a layer that is not served: ") + layer.obstacle;
+    if (top_k && layer.obstacle)
+      return std::string("top-k cannot be changed in a layer that is not served: ") + layer.obstacle;
     if (const Tensor* blocks = layer.mask->src[masking::kBlocks]; blocks && top_k % blocks->ne[0])
       return "top-k must be a multiple of " + to_string(blocks->ne[0]) + ", since this model selects so many together";
   }

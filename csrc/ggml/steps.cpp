@@ -28,13 +28,17 @@ indexcache_tensor entry(indexcache_tensor tensor, int64_t index) {
   return tensor;
 }
 
+indexcache_tensor per_query(const std::vector<int32_t>& values) {
+  return indexcache_contiguous((void*)values.data(), INDEXCACHE_I32, 1, values.size(), 0, 0);
+}
+
 // One stream's keys [1, cells, G, D], as pages of one cell that the queries see through a block table.
 indexcache_cache paged(indexcache_tensor keys, const Sight& sight) {
   std::swap(keys.shape[0], keys.shape[1]);
   keys.strides[0] = keys.strides[1];
   const int64_t lists = sight.table.size() / sight.width;
   return {keys, indexcache_contiguous((void*)sight.table.data(), INDEXCACHE_I32, lists, sight.width, 0, 0),
-          indexcache_contiguous((void*)sight.lists.data(), INDEXCACHE_I32, 1, sight.lists.size(), 0, 0)};
+          per_query(sight.lists)};
 }
 
 void copy_seen(const Sight& sight, int64_t query, int32_t* out, int64_t width) {
@@ -75,7 +79,7 @@ void Steps::select(Team& team, const Layer& layer, const std::vector<Sight>& str
     const indexcache_tensor q = entry(describe(in[kQ], {3, 2, 1}), stream);
     const indexcache_tensor weights = entry(describe(in[kWeights], {3, 1}), stream);
     const indexcache_cache cache = paged(entry(describe(in[kKeys], {3, 2, 1}), stream), sight);
-    const indexcache_range seen = {{}, indexcache_contiguous((void*)sight.ends.data(), INDEXCACHE_I32, 1, queries, 0, 0)};
+    const indexcache_range seen = {{}, per_query(sight.ends)};
     const indexcache_tensor places = indexcache_contiguous(picks_of(0), INDEXCACHE_I32, 1, queries, k, 0);
     check(indexcache_select(on(team), &q, &cache, &weights, &seen, &places));
     ++settings_.calls[kSelect];
