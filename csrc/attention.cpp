@@ -28,7 +28,7 @@ class Attention {
         heads_(call.q.size[2]),
         v_dim_(call.out.size[3]),
         value_stride_(round_up(v_dim_, kMaxLanes)),
-        has_few_heads_(heads_ <= kMaxFewHeads && call.kv.size % (2 * kMaxLanes) == 0),
+        has_few_heads_(heads_ <= engine_.few_heads && call.kv.size % (2 * kMaxLanes) == 0),
         segments_(ceil_div(call.indices.size[2], kSegment)),
         bundle_heads_(choose_bundle()),
         bundles_(rows_ * ceil_div(heads_, bundle_heads_)),

@@ -21,10 +21,15 @@ class Certified {
         scorer_(scorer),
         selector_(selector),
         top_k_(call.selection.out.size[2]),
-        is_forced_(call.certify == Certify::always),
+        is_forced_(call.certify == Certify::always || call.certify == Certify::always_finely),
         tile_(ceil_div(scorer.queries, ceil_div(scorer.queries, std::min(held_rows, kMaxQueries)))) {
     if (call.certify == Certify::never || !is_supported() || !may_pay(tile_, scorer.columns)) return;
-    estimator_.emplace(runtime, in_, scores, tile_, scorer.columns);
+    const Kernels& kernels = runtime.kernels;
+    estimator_ = &first_.emplace(runtime, *kernels.estimating, in_, scores, tile_, scorer.columns);
+    // Pairs of 12-bit codes are multiplied no faster than pairs of bf16.
+    if (kernels.finer_estimating && (is_forced_ || &engine_for(kernels, in_.q, in_.k) == kernels.fp32))
+      finer_.emplace(runtime, *kernels.finer_estimating, in_, scores, tile_, scorer.columns);
+    if (finer_ && call.certify == Certify::always_finely) estimator_ = &*finer_;
     contenders_ = runtime.reserve<int32_t>(runtime.workers(tile_), scorer.columns + kMaxLanes);
     doubtful_ = runtime.reserve<int32_t>(runtime.workers(tile_), scorer.columns);
     deferred_ = runtime.reserve<int32_t>(runtime.workers(tile_), std::min(top_k_, scorer.columns));
@@ -40,7 +45,7 @@ class Certified {
   }
 
   // Writes a tile's rows of indices, or returns false if a full scan would be faster.
-  bool select(Range tile) const {
+  bool select(Range tile) {
     // The keys that any of the rows sees, and those that all do.
     Range any = {scorer_.columns, 0}, all = {0, scorer_.columns};
     for (int64_t row = tile.begin; row < tile.end; ++row) {
@@ -52,8 +57,11 @@ class Certified {
     if (request < 0 || !may_pay(tile.size(), all.size())) return false;
     if (!is_forced_ && 8 * all.size() < 7 * any.size()) return false;  // every row would pay for all the rows' keys
 
-    estimator_->prepare(tile);
-    if (!is_forced_ && share_in_doubt(tile.size(), request, all) > kMaxDoubt) {
+    const auto is_sure_enough = [&] {
+      estimator_->prepare(tile);
+      return is_forced_ || share_in_doubt(tile.size(), request, all) <= kMaxDoubt;
+    };
+    if (!is_sure_enough() && !(refine() && is_sure_enough())) {
       add(Tally::fallback_rows, tile.size());
       return false;
     }
@@ -79,6 +87,13 @@ class Certified {
     const int64_t heads = in_.q.size[2];
     return is_forced_ || (heads * in_.k.size >= 1024 && queries * heads >= 256 && keys >= 16 * kSample &&
                           keys >= 4 * top_k_);
+  }
+
+  // Moves to the finer codes, if there are any, for the rest of the call: its other tiles have much the same keys.
+  bool refine() {
+    if (!finer_ || estimator_ == &*finer_) return false;
+    estimator_ = &*finer_;
+    return true;
   }
 
   // The share of keys that `settle` would rescore, judged from a sample of those that the whole tile sees.
@@ -175,7 +190,8 @@ class Certified {
   const int64_t top_k_;
   const bool is_forced_;
   const int64_t tile_;
-  std::optional<Estimator> estimator_;
+  std::optional<Estimator> first_, finer_;
+  const Estimator* estimator_ = nullptr;  // the one in use
   Slots<int32_t> contenders_ = {}, doubtful_ = {}, deferred_ = {};
 };
 

@@ -19,9 +19,9 @@ struct Estimates {
 class Estimator {
  public:
   // `out` holds `tile` rows of `columns` estimates.
-  Estimator(Runtime& runtime, const Indexer& in, float* out, int64_t tile, int64_t columns)
+  Estimator(Runtime& runtime, const Estimating& kernels, const Indexer& in, float* out, int64_t tile, int64_t columns)
       : runtime_(runtime),
-        kernels_(*runtime.kernels.estimating),
+        kernels_(kernels),
         in_(in),
         out_(out),
         columns_(columns),

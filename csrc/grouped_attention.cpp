@@ -1,18 +1,20 @@
 // Schedules attention over grouped keys or separate values. With a few heads to a group, a row is used for little
 // arithmetic, so the work is bound by where the row comes from.
 //
-// A task is one group of a tile of queries. Each query's list is cut into visits of a few rows, and the tile's visits
-// are sorted by position, so that its queries pass over the keys together and find them in cache. A first pass makes
-// the logits, and a second adds up the values. Each query's rows are still taken in the order of its own list, so its
-// bits do not depend on the tile. Positions and logits are kept in the order of the visits, so each pass streams them.
+// A task is one group of a tile of neighbouring queries. Each query's list is cut into visits of a few rows, under a
+// running softmax, and the queries take their visits in turn. Neighbours select much the same keys, so the first to
+// visit a row leaves it in cache for the others. A query's arithmetic follows its own list alone, so its bits do not
+// depend on the tile.
+#include <cfloat>
+#include <numeric>
+
 #include "attention_output.h"
 #include "ops.h"
 
 namespace ic {
 namespace {
 
-constexpr int64_t kTileBytes = 14 << 20;  // one worker's lists, logits, queries and sums
-constexpr int64_t kBuckets = 1024;        // of the visits' counting sort
+constexpr int64_t kTileBytes = 1 << 20;  // one worker's queries and sums
 
 struct Task {
   int64_t batch;
@@ -25,7 +27,17 @@ struct Task {
 struct Source {
   Keys keys;
   int64_t columns, width;  // those that are used, and those that the kernels read
-  bool in_place = keys.are_readable_in_place() && columns == width;
+  bool in_place = keys.are_plain_floats() && columns == width;
+
+  EvenRows page(int64_t number, int64_t group) const {
+    return {keys.rows.at(number, 0, group), keys.rows.step(1), keys.rows.size[1]};
+  }
+};
+
+// The next rows of one query's list.
+struct Stop {
+  int64_t member, count;  // the query's number in its tile
+  const char *keys[kFewHeadsStep], *values[kFewHeadsStep];
 };
 
 const Engine& choose_engine(const Kernels& kernels, const AttentionCall& call) {
@@ -45,171 +57,156 @@ class GroupedAttention {
         group_heads_(call.q.size[2] / groups_),
         list_axis_(call.indices.axes() - 1),
         listed_(call.indices.size[list_axis_]),
-        state_width_(std::max(k_.width, v_.width)),
+        has_plain_lists_(call.indices.dtype == Dtype::i32 && call.indices.stride[list_axis_] == 1 &&
+                         !call.kv.table.data),
         visit_rows_(choose_visit()),
-        room_(round_up(listed_, visit_rows_)),
         task_heads_(choose_heads()),
+        state_floats_(task_heads_ * (k_.width + v_.width + kMaxLanes) + round_up(task_heads_, kMaxLanes)),
         tile_(choose_tile()),
         tasks_(call.q.size[0] * ceil_div(call.q.size[1], tile_) * groups_ * ceil_div(group_heads_, task_heads_)),
         workers_(runtime.workers(tasks_)),
-        plans_(runtime.reserve<Plan>(workers_, 1)),
-        positions_(runtime.reserve<int32_t>(workers_, tile_ * room_)),
-        counts_(runtime.reserve<int32_t>(workers_, tile_)),
-        stops_(runtime.reserve<Stop>(workers_, tile_ * room_ / visit_rows_)),
-        logits_(runtime.reserve<float>(workers_, tile_ * task_heads_ * room_)),
-        states_(runtime.reserve<float>(workers_, tile_ * task_heads_ * state_width_)),
-        softmaxes_(runtime.reserve<Softmax>(workers_, tile_ * task_heads_)),
-        running_(runtime.reserve<float>(workers_, tile_ * task_heads_ * kMaxLanes)),
-        staged_(runtime.reserve<float>(workers_, k_.in_place && v_.in_place ? 0 : visit_rows_ * state_width_)) {}
+        progress_(runtime.reserve<Progress>(workers_, tile_)),
+        states_(runtime.reserve<float>(workers_, tile_ * state_floats_)),
+        weights_(runtime.reserve<float>(workers_, task_heads_ * kFewHeadsStep)),
+        staged_(runtime.reserve<float>(
+            workers_, k_.in_place && v_.in_place ? 0 : kFewHeadsStep * std::max(k_.width, v_.width))) {}
 
   void run() const {
-    for (int64_t worker = 0; worker < workers_; ++worker) *plans_[worker] = {-1, 0};
     runtime_.run(tasks_, [&](int64_t worker, int64_t number) { attend(worker, task(number)); });
   }
 
  private:
-  // Whose lists and stops a worker holds. Groups that share a list share these too.
-  struct Plan {
-    int64_t owner, stops;
+  // How many entries of a query's list have been read, and how many of them were rows.
+  struct Progress {
+    int64_t entries, rows;
   };
 
-  // Short visits keep the tile's queries close together. Long ones repay loading each query's heads.
+  // Long visits repay loading a query's heads and sums. Short ones keep their rows in L1.
   int64_t choose_visit() const {
-    const int64_t row_bytes = state_width_ * byte_size(k_.keys.rows.dtype);
-    return std::clamp<int64_t>(round_up(8192 / row_bytes, 16), group_heads_ > 4 ? 32 : 16, kMaxVisit);
+    const int64_t row_bytes = std::max(k_.width, v_.width) * byte_size(k_.keys.rows.dtype);
+    return std::clamp<int64_t>(round_up(16384 / row_bytes, 16), group_heads_ > 4 ? 32 : 16, kFewHeadsStep);
   }
 
   // Splitting a group's heads reads its rows again, so it is only for threads that would be idle.
   int64_t choose_heads() const {
     const int64_t parts = runtime_.threads / (call_.q.size[0] * call_.q.size[1] * groups_);
-    return std::min({group_heads_, int64_t{32}, round_up(ceil_div(group_heads_, std::max<int64_t>(parts, 1)), 2)});
+    return std::min({group_heads_, kMaxFewHeads, round_up(ceil_div(group_heads_, std::max<int64_t>(parts, 1)), 2)});
   }
 
   // As many queries as fit, while that leaves each thread a few tasks.
   int64_t choose_tile() const {
-    const int64_t queries = call_.q.size[1], query_bytes = 4 * (room_ + task_heads_ * (room_ + state_width_));
-    const int64_t to_fit = ceil_div(queries, std::max<int64_t>(kTileBytes / query_bytes, 1));
+    const int64_t queries = call_.q.size[1];
+    const int64_t to_fit = ceil_div(queries, std::max<int64_t>(kTileBytes / (4 * state_floats_), 1));
     const int64_t to_share = runtime_.threads > 1 ? ceil_div(4 * runtime_.threads, call_.q.size[0] * groups_) : 1;
     return ceil_div(queries, std::max(to_fit, to_share));
   }
 
   Task task(int64_t number) const {
     const int64_t parts = ceil_div(group_heads_, task_heads_), tiles = ceil_div(call_.q.size[1], tile_);
-    const int64_t part = number % parts, group = number / parts % groups_, tile = number / parts / groups_;
+    // One group's tiles follow each other, last first: under a causal mask it is the slowest.
+    const int64_t part = number % parts, tile = number / parts % tiles, group = number / parts / tiles % groups_;
     const Range queries = {0, call_.q.size[1]}, heads = {group * group_heads_, (group + 1) * group_heads_};
-    // The last tile comes first: under a causal mask it is the slowest.
-    return {tile / tiles, queries.piece(tiles - 1 - tile % tiles, tiles, tile_), group,
+    return {number / parts / tiles / groups_, queries.piece(tiles - 1 - tile, tiles, tile_), group,
             heads.piece(part, parts, task_heads_)};
   }
 
   void attend(int64_t worker, const Task& task) const {
-    const int64_t queries = task.queries.size(), heads = task.heads.size();
-    const int32_t* counts = counts_[worker];
-    plan(worker, task);
+    const int64_t members = task.queries.size();
+    for (int64_t member = 0; member < members; ++member) start(worker, task, member);
 
+    Stop pair[2], *stop = pair, *next = pair + 1;
+    for (find_stop(worker, task, 0, *stop); stop->count; std::swap(stop, next)) {
+      find_stop(worker, task, stop->member + 1, *next);
+      const auto visit = [&](const Source& source, const char** rows, const char* const* later) {
+        if (!source.in_place) stage_rows(worker, source, stop->count, rows);
+        const Dtype dtype = source.in_place ? source.keys.rows.dtype : engine_.operand;
+        return Visit{rows, later, stop->count, dtype, source.width, task.heads.size()};
+      };
+      const Running running = running_of(worker, stop->member);
+      float* const weights = weights_[worker];
+      engine_.weigh_rows(visit(k_, stop->keys, stop->values), q_of(worker, stop->member), float(call_.scale), running,
+                         weights);
+      engine_.add_rows(visit(v_, stop->values, (next->count ? next : stop)->keys), weights, running.values);
+    }
+
+    for (int64_t member = 0; member < members; ++member) finish(worker, task, member);
+  }
+
+  void start(int64_t worker, const Task& task, int64_t member) const {
     const Tensor& q = call_.q;
-    for (int64_t i = 0; i < queries; ++i)
-      for (int64_t h = 0; h < heads; ++h) {
-        const char* head = q.at(task.batch, task.queries.begin + i, task.heads.begin + h);
-        char* const staged = (char*)state(worker, i) + h * k_.width * operand_bytes_;
-        stage({head, k_.columns, q.step(3), q.dtype}, k_.width, staged);
-      }
-    pass(worker, task, k_, [&](const Visit& visit, float* q, float* logits) { engine_.row_dots(visit, q, logits); });
-
-    engine_.softmax({logits_[worker], stops_[worker], plans_[worker]->stops, queries, heads, visit_rows_},
-                    float(call_.scale), running_[worker], softmaxes_[worker]);
-    for (int64_t i = 0; i < queries; ++i) std::fill_n(state(worker, i), heads * v_.width, 0.f);
-    pass(worker, task, v_, [&](const Visit& visit, float* sums, float* weights) {
-      engine_.add_rows(visit, weights, sums);
-    });
-
-    for (int64_t i = 0; i < queries; ++i)
-      for (int64_t h = 0; h < heads; ++h)
-        write_head(runtime_.kernels, call_, task.batch, task.queries.begin + i, task.heads.begin + h,
-                   softmaxes_[worker][i * heads + h], counts[i] ? state(worker, i) + h * v_.width : nullptr);
+    const Running running = running_of(worker, member);
+    const int64_t heads = task.heads.size();
+    for (int64_t h = 0; h < heads; ++h)
+      stage({q.at(task.batch, task.queries.begin + member, task.heads.begin + h), k_.columns, q.step(3), q.dtype},
+            k_.width, (char*)q_of(worker, member) + h * k_.width * operand_bytes_);
+    // Starting from a finite number keeps a head whose logits are all -inf from becoming NaN.
+    std::fill_n(running.peaks, heads, -FLT_MAX);
+    std::fill_n(running.sums, heads * kMaxLanes, 0.f);
+    std::fill_n(running.values, heads * v_.width, 0.f);
+    const bool has_request = k_.keys.request(task.batch, task.queries.begin + member) >= 0;
+    progress_[worker][member] = {has_request ? 0 : listed_, 0};
   }
 
-  // Lists the positions that exist and sorts the stops, unless the worker has them.
-  void plan(int64_t worker, const Task& task) const {
-    const int64_t list = list_axis_ == 3 ? task.group : 0, queries = task.queries.size();
-    const int64_t owner = (task.batch * call_.q.size[1] + task.queries.begin) * groups_ + list;
-    if (plans_[worker]->owner == owner) return;
-    int32_t* lists = (int32_t*)logits_[worker];  // [queries, room_], until the logits need the space
-    for (int64_t i = 0; i < queries; ++i)
-      counts_[worker][i] = list_positions(task.batch, task.queries.begin + i, list, lists + i * room_);
+  void finish(int64_t worker, const Task& task, int64_t member) const {
+    const Running running = running_of(worker, member);
+    for (int64_t h = 0; h < task.heads.size(); ++h) {
+      const float* lanes = running.sums + h * kMaxLanes;
+      write_head(runtime_.kernels, call_, task.batch, task.queries.begin + member, task.heads.begin + h,
+                 {running.peaks[h], std::accumulate(lanes, lanes + kMaxLanes, 0.f)},
+                 progress_[worker][member].rows ? running.values + h * v_.width : nullptr);
+    }
+  }
 
-    int shift = 0;
-    while ((k_.keys.count() - 1) >> shift >= kBuckets) ++shift;
-    const auto for_each_stop = [&](auto body) {
-      for (int64_t i = 0; i < queries; ++i) {
-        const int64_t count = counts_[worker][i];
-        // A list need not ascend, but its visits must stay in order, so its bucket never falls.
-        for (int64_t first = 0, bucket = 0; first < count; first += visit_rows_) {
-          const int32_t* positions = lists + i * room_ + first;
-          const int64_t rows = std::min(visit_rows_, count - first);
-          bucket = std::max<int64_t>(bucket, positions[rows / 2] >> shift);
-          body(bucket, Stop{int32_t(i), int32_t(rows)}, positions);
-        }
-      }
+  // The next visit of the first query, from `member` on and round again, that has rows left. It is empty if none has.
+  void find_stop(int64_t worker, const Task& task, int64_t member, Stop& stop) const {
+    const int64_t members = task.queries.size();
+    stop.count = 0;
+    for (int64_t turn = 0; turn < members && !stop.count; ++turn, ++member) {
+      stop.member = member < members ? member : member - members;
+      Progress& progress = progress_[worker][stop.member];
+      if (progress.entries == listed_) continue;
+      progress.entries += read_list(task, progress.entries, stop);
+      progress.rows += stop.count;
+    }
+    // The last row stands in for those past the end.
+    for (int64_t i = stop.count; i && i < visit_rows_; ++i)
+      stop.keys[i] = stop.keys[i - 1], stop.values[i] = stop.values[i - 1];
+  }
+
+  // Fills a stop with the rows that exist, from entry `first` of its query's list. Returns how many entries it read.
+  int64_t read_list(const Task& task, int64_t first, Stop& stop) const {
+    const Tensor& indices = call_.indices;
+    const int64_t query = task.queries.begin + stop.member, request = k_.keys.request(task.batch, query);
+    const int64_t step = indices.step(list_axis_), left = listed_ - first, wanted = visit_rows_;
+    const char* const list = indices.at(task.batch, query, list_axis_ == 3 ? task.group : 0) + first * step;
+    for (int64_t at = 0; at < wanted * 4; at += 64) __builtin_prefetch(list + 2 * indices.step(1) + at);
+
+    const auto find_all = [&](const Source& source, const char** out) {
+      return runtime_.kernels.find_rows(source.page(request, task.group), (const int32_t*)list, wanted, out);
     };
-    int32_t places[kBuckets + 1] = {};
-    for_each_stop([&](int64_t bucket, Stop, const int32_t*) { ++places[bucket + 1]; });
-    for (int64_t bucket = 0; bucket < kBuckets; ++bucket) places[bucket + 1] += places[bucket];
-    for_each_stop([&](int64_t bucket, Stop stop, const int32_t* positions) {
-      const int64_t place = places[bucket]++;
-      int32_t* out = positions_[worker] + place * visit_rows_;
-      stops_[worker][place] = stop;
-      // The last row stands in for those past the stop's end.
-      std::fill(std::copy_n(positions, stop.count, out), out + visit_rows_, positions[stop.count - 1]);
-    });
-    *plans_[worker] = {owner, places[kBuckets]};
-  }
+    if (has_plain_lists_ && left >= wanted && find_all(k_, stop.keys) && find_all(v_, stop.values))
+      return stop.count = wanted;
 
-  // Returns how many there are.
-  int64_t list_positions(int64_t batch, int64_t query, int64_t list, int32_t* out) const {
-    const Keys& keys = k_.keys;
-    const int64_t request = keys.request(batch, query), step = call_.indices.step(list_axis_), listed = listed_;
-    const std::uint64_t length = request < 0 ? 0 : keys.count();
-    const bool is_wide = call_.indices.dtype == Dtype::i64, is_paged = keys.table.data;
-    const char* index = call_.indices.at(batch, query, list);
-    int64_t count = 0;
-    for (int64_t i = 0; i < listed; ++i, index += step) {
+    const bool is_wide = indices.dtype == Dtype::i64;
+    const std::uint64_t length = k_.keys.count();
+    const std::uint32_t tokens = k_.keys.rows.size[1];
+    EvenRows keys = {}, values = {};  // the page that the last row was on
+    std::uint64_t page_start = length;
+    int64_t entry = 0, count = 0;
+    for (; entry < left && count < wanted; ++entry) {
+      const char* const index = list + entry * step;
       const std::uint64_t position = is_wide ? *(const int64_t*)index : *(const int32_t*)index;
-      if (position < length && (!is_paged || keys.find(request, position, 0).data)) out[count++] = position;
-    }
-    return count;
-  }
-
-  // Calls kernel(visit, the query's state, its logits at the visit) for every stop.
-  template <class Kernel>
-  void pass(int64_t worker, const Task& task, const Source& source, Kernel kernel) const {
-    const Stop* stops = stops_[worker];
-    const int64_t count = plans_[worker]->stops, heads = task.heads.size();
-    const char *lists[2][kMaxVisit], **rows = lists[0], **next = lists[1];
-    const Dtype dtype = source.in_place ? source.keys.rows.dtype : engine_.operand;
-    const bool is_paged = source.keys.table.data;
-    const char* const first_row = is_paged ? nullptr : source.keys.rows.at(task.batch, 0, task.group);
-    const std::uint64_t step = source.keys.rows.step(1);
-    const auto find_rows = [&](int64_t stop, const char** out) {
-      const std::uint32_t* positions = (const std::uint32_t*)positions_[worker] + stop * visit_rows_;
-      const int64_t size = visit_rows_;
-      __builtin_prefetch(positions + 4 * size);
-      if (!is_paged && step <= UINT32_MAX) {  // a 32-bit product vectorises
-        for (int64_t i = 0; i < size; ++i) out[i] = first_row + std::uint64_t{positions[i]} * std::uint32_t(step);
-        return;
+      if (position >= length) continue;
+      if (position - page_start >= tokens) {
+        const int64_t column = std::uint32_t(position) / tokens, page = k_.keys.page(request, column);
+        if (page < 0) continue;
+        page_start = column * tokens, keys = k_.page(page, task.group), values = v_.page(page, task.group);
       }
-      const int64_t request = source.keys.request(task.batch, task.queries.begin + stops[stop].query);
-      for (int64_t i = 0; i < size; ++i) out[i] = source.keys.find(request, positions[i], task.group).data;
-    };
-
-    if (count) find_rows(0, rows);
-    float* logits = logits_[worker];
-    for (int64_t i = 0; i < count; ++i, logits += heads * visit_rows_, std::swap(rows, next)) {
-      find_rows(std::min(i + 1, count - 1), next);
-      if (!source.in_place) stage_rows(worker, source, stops[i].count, rows);
-      const Visit visit = {rows, next, stops[i].count, dtype, source.width, heads, visit_rows_};
-      kernel(visit, state(worker, stops[i].query), logits);
+      stop.keys[count] = keys.first + (position - page_start) * keys.step;
+      stop.values[count++] = values.first + (position - page_start) * values.step;
     }
+    stop.count = count;
+    return entry;
   }
 
   // Points `rows` at copies that are operands, contiguous and padded.
@@ -220,7 +217,7 @@ class GroupedAttention {
       stage({rows[i], source.columns, coding.stride, coding.dtype}, source.width, copy);
       rows[i] = copy;
     }
-    std::fill(rows + count, rows + visit_rows_, rows[count - 1]);
+    std::fill(rows + count, rows + round_up(count, 4), rows[count - 1]);
   }
 
   void stage(Row row, int64_t width, char* out) const {
@@ -228,23 +225,23 @@ class GroupedAttention {
     std::fill(out + row.size * operand_bytes_, out + width * operand_bytes_, 0);
   }
 
-  // A query's heads in the first pass, and its sums in the second.
-  float* state(int64_t worker, int64_t query) const { return states_[worker] + query * task_heads_ * state_width_; }
+  float* q_of(int64_t worker, int64_t member) const { return states_[worker] + member * state_floats_; }
+
+  Running running_of(int64_t worker, int64_t member) const {
+    float *const values = q_of(worker, member) + task_heads_ * k_.width, *const sums = values + task_heads_ * v_.width;
+    return {values, sums, sums + task_heads_ * kMaxLanes, v_.width};
+  }
 
   Runtime& runtime_;
   const AttentionCall& call_;
   const Engine& engine_;
   const int64_t operand_bytes_;
   const Source k_, v_;
-  const int64_t groups_, group_heads_, list_axis_, listed_, state_width_;
-  const int64_t visit_rows_, room_;  // the rows of a visit, and a list's rounded up to whole visits
-  const int64_t task_heads_, tile_, tasks_, workers_;
-  const Slots<Plan> plans_;
-  const Slots<int32_t> positions_, counts_;
-  const Slots<Stop> stops_;
-  const Slots<float> logits_, states_;
-  const Slots<Softmax> softmaxes_;
-  const Slots<float> running_, staged_;
+  const int64_t groups_, group_heads_, list_axis_, listed_;
+  const bool has_plain_lists_;
+  const int64_t visit_rows_, task_heads_, state_floats_, tile_, tasks_, workers_;
+  const Slots<Progress> progress_;
+  const Slots<float> states_, weights_, staged_;
 };
 
 }  // namespace

@@ -26,11 +26,11 @@ constexpr int64_t kScoreBlock = 64;   // keys scored together: a multiple of eve
 constexpr int64_t kMaxQueries = 48;   // queries scored together
 constexpr int64_t kMaxScanHeads = 4;  // heads to a group for which keys are scored without packing
 constexpr int64_t kSegment = 256;     // selected keys that share one softmax maximum
-constexpr int64_t kMaxFewHeads = 8;   // the most that `attend_few_heads` takes
-constexpr int64_t kFewHeadsStep = 64;  // and the rows that it takes at a time
-constexpr int64_t kMaxVisit = 64;     // rows of grouped attention in one call of a kernel
 constexpr int64_t kValueTile = 64;    // value columns in the widest tile
 constexpr int64_t kFilterStep = 256;  // scores filtered between two checks for a full shortlist
+
+// The most heads and rows that `attend_few_heads` and grouped attention take at a time.
+constexpr int64_t kMaxFewHeads = 16, kFewHeadsStep = 64;
 
 // One strided row of an input. The stride is in bytes.
 struct Row {
@@ -140,22 +140,23 @@ struct Visit {
   const char* const* rows;  // contiguous; valid up to a multiple of four
   const char* const* next;  // as many again, to fetch into cache
   int64_t count;
-  Dtype dtype;    // that of the engine's operands, or bf16
+  Dtype dtype;    // that of the engine's operands, or else bf16 or fp16
   int64_t width;  // of a row and a head, which are a multiple of kMaxLanes words; or of a head's sums
   int64_t heads;
-  int64_t room;  // between the heads' dot products: a multiple of kMaxLanes
 };
 
-// A visit in a tile's schedule: the next `count` rows of one query's list.
-struct Stop {
-  int32_t query, count;
+// A few heads' running softmax over the rows that they have met.
+struct Running {
+  float* values;  // [heads, width]: the sums of weight * value
+  float* sums;    // [heads, kMaxLanes]: those of the weights, by lane
+  float* peaks;   // [heads]: the largest logits, to which the weights are relative
+  int64_t width;
 };
 
-// A tile's dot products, in the order of its stops.
-struct Logits {
-  float* dots;  // [stop_count, heads, room]
-  const Stop* stops;
-  int64_t stop_count, queries, heads, room;
+// Rows that lie `step` bytes apart.
+struct EvenRows {
+  const char* first;
+  int64_t step, count;
 };
 
 // Keys of a row's scores, in position order. `sort_keys` are integers that order as the scores do.
@@ -204,6 +205,7 @@ struct Estimating {
 // The kernels that depend on the type in which floating operands are multiplied.
 struct Engine {
   Dtype operand;
+  int64_t few_heads;  // the most for which `attend_few_heads` beats `attend`
   Scoring scoring, biased_fp8_scoring;
   // As `pack` and `score`, for one query and kScoreBlock contiguous fp32 or bf16 keys of a multiple of 16 bytes.
   void (*scan)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals);
@@ -225,11 +227,9 @@ struct Engine {
                  Partial out);
   // As `attend`. Scratch holds kFewHeadsStep rows of operands.
   void (*attend_few_heads)(const FewHeads& task, float* scratch, Partial out);
-  // The three steps of grouped attention. `q` and `weights` are operands.
-  // dots[head][i] = q[head] . rows[i], for i up to a multiple of four.
-  void (*row_dots)(const Visit& visit, const float* q, float* dots);
-  // Replaces dot products with exp(dot * scale - max). `out` is [queries, heads], and scratch has a vector for each.
-  void (*softmax)(Logits logits, float scale, float* scratch, Softmax* out);
+  // The two halves of a visit in grouped attention. `weights` [heads, kFewHeadsStep words] are operands.
+  // weights[head][i] = exp(scale * q[head] . rows[i] - the head's peak), once that has been raised to them.
+  void (*weigh_rows)(const Visit& visit, const float* q, float scale, const Running& running, float* weights);
   // sums[head] += weights[head][i] * rows[i], in order.
   void (*add_rows)(const Visit& visit, const float* weights, float* sums);
 };
@@ -242,17 +242,21 @@ struct Kernels {
   const Engine* fp32;
   const Engine* bf16;  // null without bf16 dot instructions
   Scoring int8, biased_int8;
-  const Estimating* estimating;  // null without integer dot products
+  const Estimating* estimating;        // null without integer dot products
+  const Estimating* finer_estimating;  // in 12 bits, where the first is in 8 and the set has both
   // The best `k` finite scores. `out` has room for `capacity` + kFilterStep + 4 * kMaxLanes entries,
   // and `capacity` exceeds k or is at least `count`.
   void (*top)(const float* scores, int64_t count, int64_t k, int64_t capacity, Shortlist& out);
   // Cuts the list to its best `k`. It needs 4 * kMaxLanes entries of room past the end.
   void (*keep_best)(Shortlist& list, int64_t k);
-  // Replaces dot products with exp(dot * scale - max), or NaN where that logit is not finite, and returns the sum of
-  // the others. It writes 2 * kMaxLanes floats past the end.
-  float (*exponentiate)(float* dots, int64_t count, float scale);
+  // Writes exp(dot * scale - max), or NaN where that logit is not finite, and returns the sum of the others. `weights`
+  // may be `dots`. It spoils `dots`, writes 2 * kMaxLanes floats past the end of both, and fetches the row `later`.
+  float (*exponentiate)(float* dots, int64_t count, float scale, const float* later, float* weights);
   // scores += weights * factor, with -inf for NaN. It reads a vector of weights past the end.
   void (*add_weights)(const float* weights, int64_t count, float factor, float* scores);
+  // The addresses of some rows, whose number is a multiple of kMaxLanes. False if one of them does not exist,
+  // or if the step is not a 32-bit number.
+  bool (*find_rows)(EvenRows rows, const int32_t* positions, int64_t count, const char** out);
   // Adds `part` to `total`.
   void (*merge)(Partial total, Partial part, int64_t heads, int64_t v_dim);
   // out = values * factor, as fp32 or bf16.

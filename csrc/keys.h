@@ -24,10 +24,11 @@ struct Keys {
     return rows.stride[last_axis()] == 1 ? row_bytes(rows.dtype, rows.size[last_axis()]) - scale_bytes : 0;
   }
 
-  // Whether the kernels for a few heads can read the keys where they are.
-  bool are_readable_in_place() const {
-    return format == Format::plain && (rows.dtype == Dtype::f32 || rows.dtype == Dtype::bf16) && bytes();
-  }
+  // Whether each is one run of fp32, bf16 or fp16.
+  bool are_plain_floats() const { return format == Format::plain && rows.dtype != Dtype::q8_0 && bytes(); }
+
+  // Whether `scan` can read them where they are.
+  bool are_scannable() const { return are_plain_floats() && rows.dtype != Dtype::f16 && bytes() % 16 == 0; }
 
   // -1 if there is no such request.
   int64_t request(int64_t batch, int64_t query) const {
@@ -35,11 +36,17 @@ struct Keys {
     return number >= 0 && number < (table.data ? table : rows).size[0] ? number : -1;
   }
 
+  // The page in one column of a request's table, or -1 if it does not exist.
+  int64_t page(int64_t request, int64_t column) const {
+    const int64_t number = table.data ? table.integer(request, column) : request;
+    return number >= 0 && number < rows.size[0] ? number : -1;
+  }
+
   // One key, at a position below count().
   Key find(int64_t request, std::uint32_t position, int64_t group) const {
     const std::uint32_t tokens = rows.size[1];
-    const int64_t page = table.data ? table.integer(request, position / tokens) : request;
-    if (page < 0 || page >= rows.size[0]) return {};
+    const int64_t page = this->page(request, table.data ? position / tokens : 0);
+    if (page < 0) return {};
     const int64_t slot = table.data ? position % tokens : position, step = rows.step(1) - scale_bytes;
     const char* first = rows.at(page, 0, group);
     return {first + slot * step, scale_bytes ? first + tokens * step + slot * scale_bytes : first + slot * step};
@@ -51,9 +58,8 @@ struct Keys {
     int64_t column = table.data ? positions.begin / tokens : 0, slot = positions.begin - column * tokens;
     int64_t present = 0;
     for (const Key* end = out + positions.size(); out < end; ++column, slot = 0) {
-      const int64_t page = table.data ? table.integer(request, column) : request;
-      const int64_t count = std::min<int64_t>(end - out, tokens - slot);
-      if (page < 0 || page >= rows.size[0]) {
+      const int64_t page = this->page(request, column), count = std::min<int64_t>(end - out, tokens - slot);
+      if (page < 0) {
         out = std::fill_n(out, count, Key{});
         continue;
       }

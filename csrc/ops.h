@@ -41,7 +41,7 @@ struct TopkCall {
 };
 
 // Mirrored by _CERTIFY and Tally in backends/cpu.py.
-enum class Certify : int64_t { where_it_pays, always, never };
+enum class Certify : int64_t { where_it_pays, always, never, always_finely };
 enum class Tally { certified_rows, fallback_rows, rescored_keys };
 
 struct SelectCall {

@@ -36,9 +36,10 @@ class Pooler {
         tiles_(call.q.size[0] * ceil_div(queries_, tile_)),
         is_shared_(tiles_ < 4 * runtime.threads && runtime.threads > 1),
         held_groups_(is_shared_ ? std::clamp<int64_t>(kDotBytes / (tile_ * group_bytes_), 1, groups_) : 1),
-        can_scan_(call.k.are_readable_in_place() && call.k.bytes() % 16 == 0 && group_heads_ <= kMaxScanHeads),
+        can_scan_(call.k.are_scannable() && group_heads_ <= kMaxScanHeads),
         rows_(runtime.reserve<float>(owners(), tile_ * call.q.size[2] * row_words_)),
         dots_(runtime.reserve<float>(owners(), held_groups_ * tile_ * group_heads_ * stride_)),
+        weights_(runtime.reserve<float>(owners(), is_shared_ ? 0 : stride_)),
         sums_(runtime.reserve<float>(owners(), held_groups_ * tile_ * group_heads_)),
         blocks_(runtime, call.k.size) {}
 
@@ -101,13 +102,18 @@ class Pooler {
       float* const dots = dots_[owner] + slot(task / pieces, 0) * stride_;
       multiply(tile, groups.begin + task / pieces, keys, rows_[owner], blocks_[worker], dots);
     });
-    for_each(owner, members * heads, [&](int64_t, int64_t task) {
-      const Range seen = tile.seen[task / heads];
-      const int64_t row = row_of(task / heads, task % heads);
-      if (!seen.size()) return;
-      float* const dots = dots_[owner] + row * stride_ + seen.begin;
-      sums_[owner][row] = runtime_.kernels.exponentiate(dots, seen.size(), float(call_.scale));
-    });
+    const auto dots_of = [&](int64_t member, int64_t head) {
+      return dots_[owner] + row_of(member, head) * stride_ + tile.seen[member].begin;
+    };
+    const auto exponentiate = [&](int64_t member, int64_t head, float* weights) {
+      float* const dots = dots_of(member, head);
+      sums_[owner][row_of(member, head)] =
+          runtime_.kernels.exponentiate(dots, tile.seen[member].size(), float(call_.scale), dots + stride_, weights);
+    };
+    if (is_shared_)
+      runtime_.run(members * heads, [&](int64_t, int64_t task) {
+        exponentiate(task / heads, task % heads, dots_of(task / heads, task % heads));
+      });
     for_each(owner, members, [&](int64_t, int64_t member) {
       const Range seen = tile.seen[member];
       float* const scores = (float*)call_.out.at(tile.batch, tile.queries.begin + member);
@@ -117,9 +123,10 @@ class Pooler {
         std::fill(scores + seen.end, scores + call_.out.size[2], kUnseen);
       }
       for (int64_t head = 0; head < heads && seen.size(); ++head) {
-        const int64_t row = row_of(member, head);
-        runtime_.kernels.add_weights(dots_[owner] + row * stride_ + seen.begin, seen.size(), 1 / sums_[owner][row],
-                                     scores + seen.begin);
+        // A thread that has the whole tile adds each row's weights while they are in cache.
+        float* const weights = is_shared_ ? dots_of(member, head) : weights_[owner];
+        if (!is_shared_) exponentiate(member, head, weights);
+        runtime_.kernels.add_weights(weights, seen.size(), 1 / sums_[owner][row_of(member, head)], scores + seen.begin);
       }
     });
   }
@@ -167,7 +174,7 @@ class Pooler {
   const bool is_shared_;
   const int64_t held_groups_;  // whose dot products are held at once
   const bool can_scan_;
-  const Slots<float> rows_, dots_, sums_;
+  const Slots<float> rows_, dots_, weights_, sums_;
   const Blocks blocks_;
 };
 

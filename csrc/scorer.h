@@ -71,8 +71,7 @@ class Scorer {
         padded_(round_up(indexer.k.size, 2 * kMaxLanes)),
         // The odd cache line keeps a tile's rows out of each other's cache sets.
         row_words_(padded_ + kMaxLanes),
-        can_scan_(!indexer.int8 && indexer.k.are_readable_in_place() && indexer.k.bytes() % 16 == 0 &&
-                  group_heads_ <= kMaxScanHeads),
+        can_scan_(!indexer.int8 && indexer.k.are_scannable() && group_heads_ <= kMaxScanHeads),
         can_score_alone_(!indexer.int8 && !indexer.bias.data && group_heads_ == heads_ && heads_ >= 2 * kMaxLanes),
         rows_(runtime.reserve<float>(runtime.threads, tile * heads_ * row_words_)),
         terms_(runtime.reserve<Term>(runtime.threads, tile * heads_)),

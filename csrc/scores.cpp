@@ -32,7 +32,7 @@ class Select {
         certified_(runtime, call, scorer_, selector_, scores_[0], held_rows_) {}
 
   // Neighbouring tiles that are not certified are scanned together.
-  void run() const {
+  void run() {
     int64_t unscanned = 0;
     for (Range tile = certified_.tile_at(0); tile.size(); tile = certified_.tile_at(tile.end)) {
       if (!certified_.select(tile)) continue;
@@ -76,7 +76,7 @@ class Select {
   const Scorer scorer_;
   const Slots<float> scores_;
   const Selector selector_;
-  const Certified certified_;
+  Certified certified_;
 };
 
 }  // namespace
@@ -97,7 +97,7 @@ void index_scores(Runtime& runtime, const ScoresCall& call) {
 }
 
 void select(Runtime& runtime, const SelectCall& call) {
-  const Select select(runtime, call);
+  Select select(runtime, call);
   if (runtime.fits()) select.run();
 }
 

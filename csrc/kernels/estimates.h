@@ -4,18 +4,20 @@
 
 namespace ic::IC_ISA {
 
-#ifdef IC_HAS_CODES
+#ifdef IC_NARROWEST_CODES
 namespace estimates {
 
 constexpr float kMaxMagnitude = 0x1p20f;  // of an element, a weight or a key's scale; nothing overflows below it
 constexpr float kMinAmax = 0x1p-30f;
 
 // The largest code: all that a byte holds, or as much of 12 bits as keeps a dot product within int32.
+template <class Codes>
 IC_INLINE float code_levels(int64_t head_dim) {
   return Codes::kPerWord == 4 ? 127 : min(4095, int64_t(__builtin_sqrt(double(INT32_MAX / head_dim))));
 }
 
 // The Arithmetic for scores.h. Only the dot products are integers; the heads are added in fp32.
+template <class Codes>
 struct Estimate {
   using Operand = Codes;
 
@@ -28,6 +30,7 @@ struct Estimate {
 };
 
 // Rounds a vector of keys, whose fp32 elements lie kTileVectors apart, into words of codes in the same place.
+template <class Codes>
 IC_INLINE void round_keys(F* elements, int64_t size, float* scales, float* residuals, float* norms) {
   constexpr int kBits = 32 / Codes::kPerWord;
   const int64_t words = ceil_div(size, Codes::kPerWord);
@@ -39,7 +42,7 @@ IC_INLINE void round_keys(F* elements, int64_t size, float* scales, float* resid
   for (int64_t w = 0; w < words; ++w)
     IC_UNROLL for (int i = 0; i < Codes::kPerWord; ++i) largest[i] = max(largest[i], (I)element(w, i) & 0x7fffffff);
   IC_UNROLL for (int i = 1; i < Codes::kPerWord; ++i) largest[0] = max(largest[0], largest[i]);
-  const float levels = code_levels(size);
+  const float levels = code_levels<Codes>(size);
   const F amax = (F)largest[0], factor = levels / amax;
 
   F residual_squares[Codes::kPerWord] = {}, code_squares[Codes::kPerWord] = {};
@@ -52,7 +55,7 @@ IC_INLINE void round_keys(F* elements, int64_t size, float* scales, float* resid
       code_squares[i] = fma(negated, negated, code_squares[i]);
       word |= ((U)shifted & ((1u << kBits) - 1)) << (i * kBits);
     }
-    elements[w * kTileVectors] = (F)(word ^ kCodeFlip);
+    elements[w * kTileVectors] = (F)(word ^ kCodeFlip<Codes>);
   }
   IC_UNROLL for (int i = 1; i < Codes::kPerWord; ++i)
     residual_squares[0] += residual_squares[i], code_squares[0] += code_squares[i];
@@ -67,10 +70,12 @@ IC_INLINE void round_keys(F* elements, int64_t size, float* scales, float* resid
 }
 
 // Rounding comes after the transposition, where a key's largest element and norms need no sums across lanes.
-inline void pack_rounded_keys(Coding coding, const Key* keys, int64_t count, const Block& out, KeyNorms norms) {
+template <class Codes>
+void pack_rounded_keys(Coding coding, const Key* keys, int64_t count, const Block& out, KeyNorms norms) {
   pack_keys<Floating<Fp32>>(coding, keys, count, out);
   for (int64_t first = 0; first < round_up(count, kPanelKeys); first += kLanes)
-    round_keys(panel_column(out, first), coding.size, out.scales + first, norms.residuals + first, norms.norms + first);
+    round_keys<Codes>(panel_column(out, first), coding.size, out.scales + first, norms.residuals + first,
+                      norms.norms + first);
 }
 
 // fp32 rows whose length is a multiple of kMaxLanes.
@@ -135,9 +140,10 @@ inline double slope_of(Matrix m, const float* weights, float* scratch) {
   return (__builtin_sqrt(combined_squares) + __builtin_sqrt(total_weight) * spectral_bound(m, scratch)) / 2;
 }
 
-inline ErrorSlopes prepare(const Query& query, float* scratch, const Heads& out) {
+template <class Codes>
+ErrorSlopes prepare(const Query& query, float* scratch, const Heads& out) {
   const int64_t heads = out.per_query, size = out.head_dim;
-  const float levels = code_levels(size), nan = __builtin_nanf("");
+  const float levels = code_levels<Codes>(size), nan = __builtin_nanf("");
   float weights[kMaxEstimatedHeads];
   Fp32::stage(query.weights, (char*)weights);
   const Matrix rounded = {scratch, heads, size}, residuals = {rounded.end(), heads, size};
@@ -151,8 +157,8 @@ inline ErrorSlopes prepare(const Query& query, float* scratch, const Heads& out)
     Fp32::stage(head, (char*)residual);
     __builtin_memcpy(codes, residual, residuals.stride * 4);
     const float scale = quantise(codes, size, levels, kMinAmax);
-    put_codes(codes, size, (char*)operands);
-    out.terms[h] = {weights[h] * scale, 0, 0, start_for(operands, size)};
+    put_codes<Codes>(codes, size, (char*)operands);
+    out.terms[h] = {weights[h] * scale, 0, 0, start_for<Codes>(operands, size)};
     for (int64_t i = 0; i < rounded.stride; i += kLanes) {
       const F value = load<F>(codes + i) * scale;
       store(codes + i, value);
@@ -191,13 +197,21 @@ inline int64_t contenders(const float* values, KeyNorms keys, int64_t count, Err
   return kept;
 }
 
-constexpr Estimating kKernels = {Codes::kPerWord, prepare, pack_rounded_keys, score<Estimate>, contenders};
+template <class Codes>
+constexpr Estimating kKernels = {Codes::kPerWord, prepare<Codes>, pack_rounded_keys<Codes>, score<Estimate<Codes>>,
+                                 contenders};
 
 }  // namespace estimates
 
-constexpr const Estimating* kEstimating = &estimates::kKernels;
+constexpr const Estimating* kEstimating = &estimates::kKernels<IC_NARROWEST_CODES>;
 #else
 constexpr const Estimating* kEstimating = nullptr;
+#endif
+
+#if defined(IC_INT8_DOT) && defined(IC_INT16_DOT)
+constexpr const Estimating* kFinerEstimating = &estimates::kKernels<ShortCodes>;
+#else
+constexpr const Estimating* kFinerEstimating = nullptr;
 #endif
 
 }  // namespace ic::IC_ISA

@@ -5,31 +5,9 @@
 
 namespace ic::IC_ISA {
 
-// Turns a step's dot products into weights. What the head has summed so far is scaled down to any new maximum.
+// Heads that fill only one vector leave `attend` with a load for every multiply-add.
 template <class Operand>
-IC_INLINE void weigh_step(float* dots, int64_t count, float scale, float& peak, F& sums, float* values, int64_t width) {
-  constexpr int V = kFewHeadsStep / kLanes;
-  I lane;
-  for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  F logits[V], peaks = splat(peak);
-  IC_UNROLL for (int v = 0; v < V; ++v) {
-    const I is_row = lane < int32_t(count - v * kLanes);
-    logits[v] = select(is_row, load<F>(dots + v * kLanes) * scale, splat(-__builtin_inff()));
-    peaks = max(logits[v], peaks);
-  }
-  if (greater(I{}, peaks > peak)) {
-    const float before = peak;
-    for (int i = 0; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
-    const F shrink = exp_nonpositive(splat(before - peak));
-    sums *= shrink;
-    for (int64_t i = 0; i < width; i += kLanes) store(values + i, load<F>(values + i) * shrink);
-  }
-  IC_UNROLL for (int v = 0; v < V; ++v) {
-    const F weights = exp_nonpositive(logits[v] - peak);
-    Operand::put((char*)dots, v * kLanes, weights);
-    sums += weights;
-  }
-}
+constexpr int64_t kFewHeads = kLanes == 16 && Operand::kDtype == Dtype::f32 ? 16 : 8;
 
 // Hands out the rows of the next step, to be fetched into L2.
 class RowsAhead {
@@ -72,8 +50,8 @@ void attend_in_steps(const FewHeads& task, bool in_place, float* scratch, Partia
   using Operand = typename Rows::Operand;
   constexpr int64_t kStep = kFewHeadsStep;
   const int64_t heads = task.heads, words = task.coding.size / Operand::kPerWord;
-  float dots[kMaxFewHeads][kStep] = {};
-  F sums[kMaxFewHeads] = {};
+  F dots[kMaxFewHeads][kStepQuads] = {};
+  float weights[kMaxFewHeads][kStep], sums[kMaxFewHeads][kMaxLanes] = {};
   // Starting from a finite number keeps a head whose logits are all -inf from becoming NaN.
   for (int64_t head = 0; head < kMaxLanes; ++head) out.max[head] = -__FLT_MAX__, out.sum[head] = 0;
   __builtin_memset(out.values, 0, heads * out.stride * 4);
@@ -92,21 +70,19 @@ void attend_in_steps(const FewHeads& task, bool in_place, float* scratch, Partia
     for (int64_t i = 0; i < count; i += 4)
       for_few_heads(heads, [&](auto tile, int64_t head) {
         const char* const later = ahead.take();
-        dots_tile<Rows, tile.value>(task.q + head * words, words, rows + i, &dots[head][i], kStep,
-                                    [&](int64_t at) { fetch_line<2>(later + at); });
+        dots_tile<Rows, tile.value>(task.q + head * words, words, rows + i, &dots[head][i / 4],
+                                    [&](int64_t at, auto bytes) { fetch_bytes<2, bytes.value>(later + at); });
         ahead.fetch_rest(later, task.coding.size * Rows::kBytes);
       });
-    for (int64_t head = 0; head < heads; ++head)
-      weigh_step<Operand>(dots[head], count, task.scale, out.max[head], sums[head], out.values + head * out.stride,
-                          out.stride);
+    weigh_heads<Operand>(*dots, heads, count, task.scale, {out.values, *sums, out.max, out.stride}, *weights);
 
     constexpr int64_t kPace = 16;  // bytes of each later row that are fetched for each row that is added
-    const Visit visit = {rows, nullptr, count, task.coding.dtype, out.stride, heads, kStep};
+    const Visit visit = {rows, nullptr, count, task.coding.dtype, out.stride, heads};
     for_each_strip<4>(out.stride, [&](auto vectors, int64_t column) {
       for_few_heads(heads, [&](auto tile, int64_t head) {
         const char *const one = ahead.take(), *const other = ahead.take();
         float* const values = out.values + head * out.stride + column;
-        weighted_tile<Rows, tile.value, vectors.value>(visit, column, dots[head], values, [&](int64_t i) {
+        weighted_tile<Rows, tile.value, vectors.value>(visit, column, weights[head], values, [&](int64_t i) {
           fetch_line<2>(one + i * kPace), fetch_line<2>(other + i * kPace);
         });
         ahead.fetch_rest(one, count * kPace), ahead.fetch_rest(other, count * kPace);
@@ -124,7 +100,7 @@ void attend_few_heads(const FewHeads& task, float* scratch, Partial out) {
     return task.coding.format == Format::plain && task.coding.dtype == dtype && task.ahead.bytes;
   };
   if constexpr (Operand::kDtype == Dtype::f32)
-    if (is_stored_as(Dtype::bf16)) return attend_in_steps<Widened>(task, true, scratch, out);
+    if (is_stored_as(Dtype::bf16)) return attend_in_steps<Widened<Dtype::bf16>>(task, true, scratch, out);
   attend_in_steps<AsStored<Operand>>(task, is_stored_as(Operand::kDtype), scratch, out);
 }
 

@@ -20,32 +20,34 @@ IC_INLINE float quantise(float* values, int64_t count, float levels, float min_a
   return amax / levels;
 }
 
-#ifdef IC_HAS_CODES
+template <class Codes>
 constexpr std::uint32_t kCodeFlip = Codes::kBias * 0x01010101u;  // inverting these bits of a word adds the bias
 
 // Stores a row that `quantise` has rounded as operands.
+template <class Codes>
 IC_INLINE void put_codes(const float* codes, int64_t size, char* out) {
   for (int64_t i = 0; i < size; i += kLanes) Codes::put(out, i, __builtin_convertvector(load<F>(codes + i), I));
 }
 
 // What a dot product with a query's row of operands starts from, to undo the keys' bias.
+template <class Codes>
 IC_INLINE int32_t start_for(const float* row, int64_t size) {
   int32_t sum = 0;
   for (int64_t i = 0; Codes::kBias && i < size; ++i) sum += ((const std::int8_t*)row)[i];
   return -Codes::kBias * sum;
 }
-#endif
 
 template <bool kHasBias>
 struct Integer {
-#ifdef IC_HAS_CODES
+#ifdef IC_NARROWEST_CODES
+  using Codes = IC_NARROWEST_CODES;
   using Operand = Codes;
-  static constexpr std::uint32_t kKeyFlip = kCodeFlip;
+  static constexpr std::uint32_t kKeyFlip = kCodeFlip<Codes>;
 
   // The codes of a row as operands in `out`, by way of `wide`. Returns their scale.
   static IC_INLINE float encode(Row row, char* out, float* wide) {
     const float scale = widen_and_quantise(row, wide);
-    put_codes(wide, row.size, out);
+    put_codes<Codes>(wide, row.size, out);
     return scale;
   }
 
@@ -53,7 +55,7 @@ struct Integer {
     return Codes::from_int8(codes, size, out);
   }
 
-  static IC_INLINE int32_t start_of(const float* row, int64_t size) { return start_for(row, size); }
+  static IC_INLINE int32_t start_of(const float* row, int64_t size) { return start_for<Codes>(row, size); }
   static IC_INLINE I as_integers(I dot) { return dot; }
 
   // Only a bias makes a term negative.

@@ -94,11 +94,10 @@ struct Bf16 {
 };
 #endif
 
-// Codes are the narrowest integers that the set multiplies faster than fp32, with int32 sums.
-#if defined(IC_INT8_DOT)
-#define IC_HAS_CODES
+// Codes are integers that the set multiplies faster than fp32, with int32 sums.
+#ifdef IC_INT8_DOT
 // A word is four neighbouring int8 elements, and a key's have kBias added.
-struct Codes {
+struct ByteCodes {
   using Sum = I;
   static constexpr int kPerWord = 4, kBias = kKeyBias;
 
@@ -112,10 +111,11 @@ struct Codes {
     return add_product(kMayBeNegative ? small & kSmallBits : small, weight, sum);
   }
 };
-#elif defined(IC_INT16_DOT)
-#define IC_HAS_CODES
+#endif
+
+#ifdef IC_INT16_DOT
 // A word is two neighbouring int16 elements.
-struct Codes {
+struct ShortCodes {
   using Sum = I;
   static constexpr int kPerWord = 2, kBias = 0;
 
@@ -132,6 +132,12 @@ struct Codes {
     return dot_shorts(kMayBeNegative ? small & 0xffff : small, weight, sum);
   }
 };
+#endif
+
+#if defined(IC_INT8_DOT)
+#define IC_NARROWEST_CODES ByteCodes
+#elif defined(IC_INT16_DOT)
+#define IC_NARROWEST_CODES ShortCodes
 #endif
 
 }  // namespace ic::IC_ISA

@@ -20,7 +20,7 @@ int64_t multiply_adds(int64_t rounds) {
 
 inline int64_t peak_flops(int64_t operand_bytes, int64_t rounds) {
 #ifdef IC_INT8_DOT
-  if (operand_bytes == 1) return multiply_adds<Codes>(rounds);
+  if (operand_bytes == 1) return multiply_adds<ByteCodes>(rounds);
 #endif
 #ifdef IC_BF16_DOT
   if (operand_bytes == 2) return multiply_adds<Bf16>(rounds);

@@ -30,25 +30,40 @@ struct AsStored {
   }
 };
 
-// bf16 rows that are multiplied in fp32.
+// bf16 or fp16 rows that are multiplied in fp32.
+template <Dtype kStored>
 struct Widened {
   using Operand = Fp32;
   static constexpr int64_t kBytes = 2;
 
-  static IC_INLINE F along(const char* row) { return widen_bf16(load<Halves>(row)); }
+  static IC_INLINE F along(const char* row) {
+    return kStored == Dtype::bf16 ? widen_bf16(load<Halves>(row)) : widen_f16(load<Halves>(row));
+  }
   static IC_INLINE F across(const char* const* rows, int64_t column) { return along(rows[0] + column * kBytes); }
 };
 
-// The dot products of R heads, each of `words` words, with four rows. It calls fetch(bytes read of a row) as it goes.
+// Calls body(the kind of rows) for those that are stored as `dtype`.
+template <class Operand, class Body>
+IC_INLINE void with_rows(Dtype dtype, Body body) {
+  if constexpr (Operand::kDtype == Dtype::f32) {
+    if (dtype == Dtype::bf16) return body(Widened<Dtype::bf16>{});
+    if (dtype == Dtype::f16) return body(Widened<Dtype::f16>{});
+  }
+  body(AsStored<Operand>{});
+}
+
+constexpr int64_t kStepQuads = kFewHeadsStep / 4;
+
+// The dot products of R heads, each of `words` words, with four rows. They are the sum of the quads of
+// out[head * kStepQuads]. It calls fetch(first, Constant<count>) before it reads those bytes of each row.
 template <class Rows, int R, class Fetch>
-IC_INLINE void dots_tile(const float* q, int64_t words, const char* const* rows, float* out, int64_t out_stride,
-                         Fetch fetch) {
+IC_INLINE void dots_tile(const float* q, int64_t words, const char* const* rows, F* out, Fetch fetch) {
   constexpr int64_t kWordBytes = Rows::kBytes * Rows::Operand::kPerWord;
   F sums[R][4];
   IC_UNROLL for (int r = 0; r < R; ++r) IC_UNROLL for (int i = 0; i < 4; ++i) sums[r][i] = F{};
-  for (int64_t begin = 0; begin < words; begin += kMaxLanes) {
-    fetch(begin * kWordBytes);
-    IC_UNROLL for (int step = 0; step < kMaxLanes; step += kLanes) {
+  const auto multiply = [&](int64_t begin, auto size) {
+    fetch(begin * kWordBytes, Constant<size.value * kWordBytes>{});
+    IC_UNROLL for (int step = 0; step < size.value; step += kLanes) {
       const int64_t word = begin + step;
       F heads[R];  // holding a third would leave AVX2 no spare register
       IC_UNROLL for (int r = 0; r < R; ++r)
@@ -58,10 +73,53 @@ IC_INLINE void dots_tile(const float* q, int64_t words, const char* const* rows,
         IC_UNROLL for (int r = 0; r < R; ++r) sums[r][i] = Rows::Operand::multiply_add(key, heads[r], sums[r][i]);
       }
     }
-  }
+  };
+  constexpr int kRun = 64 / Rows::Operand::kPerWord;  // words: most heads are a multiple of it
+  int64_t begin = 0;
+  for (; begin + kRun <= words; begin += kRun) multiply(begin, Constant<kRun>{});
+  for (; begin < words; begin += kMaxLanes) multiply(begin, Constant<kMaxLanes>{});
   IC_UNROLL for (int r = 0; r < R; ++r) {
     transpose_quads(sums[r]);
-    store(out + r * out_stride, add_quads((sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3])));
+    out[r * kStepQuads] = (sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3]);
+  }
+}
+
+// Turns a head's dot products at a step into weights. What it has summed so far is scaled down to any new maximum.
+template <class Operand>
+IC_INLINE void weigh_step(const F* dots, int64_t count, float scale, const Running& head, float* weights) {
+  constexpr int V = kFewHeadsStep / kLanes;
+  I lane;
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  float peak = *head.peaks;
+  F logits[V], peaks = splat(peak), sums = load<F>(head.sums);
+  IC_UNROLL for (int v = 0; v < V; ++v) {
+    const int32_t left = count - v * kLanes;
+    logits[v] = left > 0 ? add_quads_of_each(dots + v * kLanes / 4) * scale : F{};
+    if (left < kLanes) logits[v] = select(lane < left, logits[v], splat(-__builtin_inff()));
+    peaks = max(logits[v], peaks);
+  }
+  if (greater(I{}, peaks > peak)) {
+    const float before = peak;
+    *head.peaks = peak = greatest(peaks);
+    const F shrink = exp_nonpositive(splat(before - peak));
+    sums *= shrink;
+    for (int64_t i = 0; i < head.width; i += kLanes) store(head.values + i, load<F>(head.values + i) * shrink);
+  }
+  IC_UNROLL for (int v = 0; v < V; ++v) {
+    if (v * kLanes >= count) break;
+    const F weight = exp_nonpositive(logits[v] - peak);
+    Operand::put((char*)weights, v * kLanes, weight);
+    sums += weight;
+  }
+  store(head.sums, sums);
+}
+
+// The same for all the heads. `weights` is [heads, kFewHeadsStep words].
+template <class Operand>
+void weigh_heads(const F* dots, int64_t heads, int64_t count, float scale, const Running all, float* weights) {
+  for (int64_t h = 0; h < heads; ++h) {
+    const Running head = {all.values + h * all.width, all.sums + h * kMaxLanes, all.peaks + h, all.width};
+    weigh_step<Operand>(dots + h * kStepQuads, count, scale, head, weights + h * kFewHeadsStep);
   }
 }
 
@@ -78,7 +136,7 @@ IC_INLINE void weighted_tile(const Visit& visit, int64_t column, const float* we
     fetch(i);
     IC_UNROLL for (int j = 0; j < kPerWord; ++j) rows[j] = in_register(visit.rows[i + j] + skip);
     F weight[R];
-    IC_UNROLL for (int r = 0; r < R; ++r) weight[r] = (F)splat(load<int32_t>(weights + r * visit.room));
+    IC_UNROLL for (int r = 0; r < R; ++r) weight[r] = (F)splat(load<int32_t>(weights + r * kFewHeadsStep));
     IC_UNROLL for (int v = 0; v < V; ++v) {
       const F value = Rows::across(rows, v * kLanes);
       IC_UNROLL for (int r = 0; r < R; ++r) sums[r][v] = Rows::Operand::multiply_add(value, weight[r], sums[r][v]);

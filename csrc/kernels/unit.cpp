@@ -28,10 +28,11 @@ template <class Arithmetic>
 constexpr Scoring kScoring = {Arithmetic::prepare, pack_keys<Arithmetic>, score<Arithmetic>};
 
 template <class Operand>
-constexpr Engine kEngine = {Operand::kDtype, kScoring<Floating<Operand>>, kScoring<ScaledFloating<Operand>>,
-                            scan<Operand, Totals>, block_dots<Operand>, scan<Operand, Dots>, score_one_query<Operand>,
-                            Operand::stage, decode_attention_row<Operand>, pack_query, attend<Operand>,
-                            attend_few_heads<Operand>, row_dots<Operand>, softmax<Operand>, add_rows<Operand>};
+constexpr Engine kEngine = {Operand::kDtype, kFewHeads<Operand>, kScoring<Floating<Operand>>,
+                            kScoring<ScaledFloating<Operand>>, scan<Operand, Totals>, block_dots<Operand>,
+                            scan<Operand, Dots>, score_one_query<Operand>, Operand::stage,
+                            decode_attention_row<Operand>, pack_query, attend<Operand>, attend_few_heads<Operand>,
+                            weigh_rows<Operand>, add_rows<Operand>};
 
 #ifdef IC_BF16_DOT
 constexpr const Engine* kBf16Engine = &kEngine<Bf16>;
@@ -40,7 +41,7 @@ constexpr const Engine* kBf16Engine = nullptr;
 #endif
 
 const Kernels kernels = {IC_ISA_NAME, &kEngine<Fp32>, kBf16Engine, kScoring<Integer<false>>, kScoring<Integer<true>>,
-                         kEstimating, top, keep_best, exponentiate, add_weights, merge, store_scaled, &kLayerKernels,
-                         &kBackwardKernels, peak_flops};
+                         kEstimating, kFinerEstimating, top, keep_best, exponentiate, add_weights, find_rows, merge,
+                         store_scaled, &kLayerKernels, &kBackwardKernels, peak_flops};
 
 }  // namespace ic::IC_ISA

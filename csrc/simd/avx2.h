@@ -13,10 +13,14 @@ namespace ic::IC_ISA {
 constexpr int kTileVectors = 2;
 
 // sum + a.low * b.low + a.high * b.high in each lane, for signed halves.
-// Given an intrinsic, GCC adds into the product's register and then copies that back.
 IC_INLINE I dot_shorts(I a, I b, I sum) {
+#ifdef __AVXVNNI__
+  return (I)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  // Given an intrinsic, GCC adds into the product's register and then copies that back.
   __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sum;
+#endif
 }
 
 IC_INLINE Halves narrow_to_shorts(I values) {
@@ -49,6 +53,10 @@ IC_INLINE F join_quads(QuadAt quad) {
 }
 
 IC_INLINE Quad add_quads(F v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
+
+IC_INLINE F add_quads_of_each(const F* v) {
+  return _mm256_permute2f128_ps(v[0], v[1], 0x20) + _mm256_permute2f128_ps(v[0], v[1], 0x31);
+}
 
 IC_INLINE U widen(Halves halves) { return (U)_mm256_cvtepu16_epi32((__m128i)halves); }
 IC_INLINE I widen(Bytes bytes) { return (I)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)bytes)); }

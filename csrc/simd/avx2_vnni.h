@@ -15,8 +15,6 @@ IC_INLINE I dot_quads(I keys, I query, I sum) {
 
 // sum + small * weight, where both fit in 16 bits. A negative `small` must be cut to kSmallBits.
 constexpr int32_t kSmallBits = 0xffff;
-IC_INLINE I add_product(I small, I weight, I sum) {
-  return (I)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)small, (__m256i)weight);
-}
+IC_INLINE I add_product(I small, I weight, I sum) { return dot_shorts(small, weight, sum); }
 
 }  // namespace ic::IC_ISA

@@ -44,6 +44,11 @@ IC_INLINE Quad add_quads(F v) {
   return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
+IC_INLINE F add_quads_of_each(const F* v) {
+  const auto fold = [](F a, F b) -> F { return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd); };
+  return fold(fold(v[0], v[1]), fold(v[2], v[3]));
+}
+
 // Each 4 x 4 square is transposed within its 128 bits, where shuffles are cheapest, and then the squares are.
 IC_INLINE void transpose(F (&v)[16]) {
   IC_UNROLL for (int i = 0; i < 16; i += 4) transpose_quads(v + i);

@@ -18,6 +18,7 @@ IC_INLINE void transpose(F (&v)[4]) {
 
 IC_INLINE void transpose_quads(F (&v)[4]) { transpose(v); }
 IC_INLINE Quad add_quads(F v) { return v; }
+IC_INLINE F add_quads_of_each(const F* v) { return *v; }
 
 template <class QuadAt>
 IC_INLINE F join_quads(QuadAt quad) {

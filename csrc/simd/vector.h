@@ -8,6 +8,7 @@
 //   transpose_quads(v)    of four vectors, within each quad: four neighbouring lanes
 //   join_quads(quad)      a vector of quad(0), quad(1) and so on
 //   add_quads(v)          the sum of a vector's quads
+//   add_quads_of_each(v)  the same for kLanes / 4 vectors, as the quads of one
 //   widen(x), narrow(x)   between Halves and U (one way), Bytes and I, and BytePairs and Shorts (one way)
 //   widen_f16(halves)     fp16 to fp32
 //   greater(a, b)         one bit for each lane where a > b
@@ -86,10 +87,27 @@ IC_INLINE void fetch_line(const char* address) {
   __asm__ volatile("");
 }
 
+template <int kLevel, int kBytes>
+IC_INLINE void fetch_bytes(const char* first) {
+  first = in_register(first);
+  IC_UNROLL for (int at = 0; at < kBytes; at += 64) fetch_line<kLevel>(first + at);
+}
+
 IC_INLINE I splat(int32_t value) { return I{} + value; }
 IC_INLINE F splat(float value) { return value - F{}; }
 IC_INLINE F select(I mask, F yes, F no) { return (F)((mask & (I)yes) | (~mask & (I)no)); }
 IC_INLINE I max(I a, I b) { return a > b ? a : b; }
+
+// The greatest lane of a vector that has no NaN.
+IC_INLINE float greatest(F vector) {
+  Quad best = load<Quad>(&vector);
+  IC_UNROLL for (int i = 1; i < kLanes / 4; ++i) {
+    const Quad next = load<Quad>((const Quad*)&vector + i);
+    best = next > best ? next : best;
+  }
+  const float low = best[0] > best[1] ? best[0] : best[1], high = best[2] > best[3] ? best[2] : best[3];
+  return low > high ? low : high;
+}
 
 IC_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 IC_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -20,7 +20,9 @@ from indexcache.cache.keys import Keys
 
 _CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
-_CERTIFY = {"where it pays": 0, "always": 1, "never": 2}
+_CERTIFY = {"where it pays": 0, "always": 1, "never": 2, "always finely": 3}
+
+When = Literal["where it pays", "always", "never", "always finely"]  # the last takes the widest codes that there are
 
 
 @dataclass
@@ -94,7 +96,7 @@ def select(indexer: Indexer, best_first: bool, offset: int, out: Tensor) -> None
 
 
 @contextlib.contextmanager
-def certifying(when: Literal["where it pays", "always", "never"] = "where it pays") -> Iterator[Tally]:
+def certifying(when: When = "where it pays") -> Iterator[Tally]:
     """For tests and benchmarks: sets when this thread's `select` is certified. The tally is filled in on leaving."""
     before = _certifying.when, _certifying.counts
     tally, counts = Tally(), torch.zeros(3, dtype=torch.int64, device=_CPU)

@@ -6,12 +6,12 @@ Any back end must return the top-k of its own scores for them. One that certifie
 import math
 import random
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from indexcache.backends import cpu
+from indexcache.backends import cpu, native
 from indexcache.contract import formulas
 from indexcache.contract.random_tensors import FLOATS, random_bounds, scrambled
 from indexcache.contract.target import Target, case, expect, threads
@@ -89,6 +89,15 @@ def it_is_chosen_where_it_pays_and_falls_back_on_ties(run: Target) -> None:
 
 
 @case
+def twelve_bits_serve_where_eight_leave_too_much_in_doubt(run: Target) -> None:
+    has_twelve = _certifies(run) and not native.instruction_set().startswith("neon")
+    q, k, weights = torch.randn(8, 32, 64), torch.randn(8200 if has_twelve else 300, 64), torch.randn(8, 32)
+    k[:, 0] += 40  # one large column takes most of each key's codes
+    q[..., 0] /= 40
+    expect(torch.tensor(_check(run, q, k, weights, top_k=100, when="where it pays").certified_rows == 8), has_twelve)
+
+
+@case
 def other_calls_are_left_to_the_full_scan(run: Target) -> None:
     q, k, weights = torch.randn(2, 4, 8), torch.randn(90, 8), torch.randn(2, 4)
     tallies = [
@@ -111,13 +120,13 @@ def _check(
     *inputs: Tensor | PagedCache,
     top_k: int,
     order: str = "position",
-    when: Literal["where it pays", "always", "never"] = "always",
+    when: cpu.When = "always",
     **options: Any,
 ) -> cpu.Tally:
     expected = formulas.topk(run(index_scores, *inputs, **options), top_k, order)
-    with cpu.certifying(when) as tally:
-        found = run(select, *inputs, top_k, order=order, **options)
-    expect(found, expected)
+    for way in ("always finely", when) if when == "always" and _certifies(run) else (when,):
+        with cpu.certifying(way) as tally:
+            expect(run(select, *inputs, top_k, order=order, **options), expected)
     return tally
 
 
