@@ -27,7 +27,9 @@ int32_t run_on_pool(int64_t /*begin*/, int64_t end, int64_t /*grain*/, void (*bo
                     void* context) {
   auto one = [=](int64_t worker) { body(worker, worker + 1, context); };
   const auto call = [](int64_t worker, void* task) { (*(decltype(one)*)task)(worker); };
-  running->parallel_for(running->pool, end, call, &one);
+  const indexcache_context* const mine = running;
+  mine->parallel_for(mine->pool, end, call, &one);
+  running = mine;  // while it waits, a work-stealing pool may give this thread another context's op
   return 0;
 }
 

@@ -61,9 +61,10 @@ bool is_known_indexer(const ComputeGraph& graph, const Layer& layer) {
 bool is_known_mask(const ComputeGraph& graph, const Layer& layer) {
   using namespace masking;
   Tensor* const* const in = layer.mask->src;
-  for (const Tensor* node = layer.attention->src[attention::kMask];; node = node->src[is(node, "CONCAT")]) {
+  for (const Tensor* node = layer.attention->src[attention::kMask];;) {
     if (!is_private(graph, node, 1)) return false;
     if (node == layer.mask) break;
+    node = is(node, "CONCAT") ? node->src[1] : node->src[0];
   }
   const bool hides_nothing = is(in[kMask], "FILL") && in[kMask]->type == kF16 && in[kMask]->op_params[0] == 0;
   return is_plain(layer.mask, kSources, 0) && layer.mask->ne[2] == 1 && (hides_nothing || is_input_mask(in[kMask])) &&
@@ -102,6 +103,7 @@ bool split_window(Layer& layer) {
 const char* obstacle_of(const ComputeGraph& graph, Layer& layer) {
   const Tensor *keys = layer.attention->src[attention::kKeys], *values = layer.attention->src[attention::kValues];
   if (!is_from_host_cache(keys)) return "its attention is not on the CPU";
+  if (!ggml.top_k_mask) return kUnknown;  // the answers could not be checked
   if (!is_known_indexer(graph, layer) || !is_known_mask(graph, layer) || !is_known_attention(layer)) return kUnknown;
   if (!is_readable(keys) || !is_readable(values) || !is_readable(layer.scores->src[indexer::kKeys]))
     return "its cache is not f16, bf16 or q8_0";

@@ -10,10 +10,12 @@ namespace {
 
 using std::to_string;
 
-// As Pattern.uniform.
-std::string uniform(int64_t layers, int64_t freq) {
+// As Pattern.uniform. It counts from the end of the file's own first run of Full layers, if the file shares.
+std::string uniform(const std::string& own, int64_t freq) {
+  const int64_t offset = own.find('S') == own.npos ? 2 : std::max<int64_t>(own.find('S'), 2);
   std::string letters;
-  for (int64_t layer = 0; layer < layers; ++layer) letters += std::max<int64_t>(layer - 1, 0) % freq ? 'S' : 'F';
+  for (int64_t layer = 0; layer < int64_t(own.size()); ++layer)
+    letters += std::max<int64_t>(layer - offset + 1, 0) % freq ? 'S' : 'F';
   return letters;
 }
 
@@ -59,7 +61,7 @@ Settings::Choice Settings::choose(const Model& model) {
   for (const Layer& layer : model.layers) own.letters += layer.has_indexer ? 'F' : 'S';
   if (model.is_mtp) return own;
 
-  Choice asked = {freq ? uniform(model.layers.size(), freq) : pattern.empty() ? own.letters : pattern, top_k};
+  Choice asked = {freq ? uniform(own.letters, freq) : pattern.empty() ? own.letters : pattern, top_k};
   if (const std::string fault = misfit(model, asked.letters); fault.empty()) {
     has_fitted_ = true;
   } else if (has_fitted_) {
@@ -92,7 +94,10 @@ std::string Settings::misfit(const Model& model, const std::string& letters) con
 void Settings::announce(const Model& model, const Choice& choice) {
   const char* obstacle = nullptr;
   size_t served = 0;
-  for (const Layer& layer : model.layers) layer.obstacle ? void(obstacle = layer.obstacle) : void(++served);
+  for (const Layer& layer : model.layers) {
+    if (layer.obstacle) obstacle = layer.obstacle;
+    served += !layer.obstacle;
+  }
   if (!served) return say(std::string("warning: nothing is served in this model: ") + obstacle);
   say("serving " + to_string(served) + " of " + to_string(model.layers.size()) + " sparse layers on the CPU, pattern " +
       choice.letters + (choice.top_k ? ", k=" + to_string(choice.top_k) : ""));
@@ -101,6 +106,7 @@ void Settings::announce(const Model& model, const Choice& choice) {
 
 Status Settings::decline(const Model& model) {
   if (!model.has_cache || !model.has_weights || model.is_mtp) return kSuccess;
+  if (model.has_indexer) has_fitted_ = true;
   const bool is_asked = !pattern.empty() || freq || top_k;
   if (!model.has_indexer && is_asked && !has_fitted_)
     return refuse("this model has no DSA indexer that llama.cpp runs, so it cannot take a pattern or a top-k");

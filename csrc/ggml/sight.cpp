@@ -5,6 +5,9 @@
 namespace plug_in {
 namespace {
 
+// Under a sliding window no query extends an earlier one's list, so the search must be bounded.
+constexpr int64_t kListsTried = 64;
+
 struct List {
   std::vector<int32_t> cells;
   const uint16_t* row;  // of the last query that sees all of them
@@ -39,8 +42,9 @@ std::vector<Sight> read_mask(const Tensor* mask) {
     for (int64_t query = 0; query < queries; ++query) {
       const uint16_t* const row = row_of<uint16_t>(mask, stream * queries + query);
       int64_t list = lists.size() - 1;
-      while (list >= 0 && !extend(lists[list], row, columns)) --list;
-      if (list < 0) {
+      const int64_t oldest = std::max<int64_t>(list - kListsTried, 0);
+      while (list >= oldest && !extend(lists[list], row, columns)) --list;
+      if (list < oldest) {
         list = lists.size();
         if (!extend(lists.emplace_back(List{{}, blind.data()}), row, columns)) return {};
       }

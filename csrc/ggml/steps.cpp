@@ -1,6 +1,7 @@
 #include "steps.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
@@ -98,7 +99,8 @@ void Steps::write_picks(Team& team, const Layer& layer) {
     int32_t* const out = row_of<int32_t>(layer.top_k, row);
     int32_t* next = std::copy(picks_[row], std::find(picks_[row], picks_[row] + std::min(k, picks_.width), -1), out);
     std::vector<bool> is_picked(k);
-    std::for_each(out, next, [&](int32_t column) { column < k ? void(is_picked[column] = true) : void(); });
+    for (const int32_t* pick = out; pick < next; ++pick)
+      if (*pick < k) is_picked[*pick] = true;
     for (int32_t column = 0; next < out + k; ++column)
       if (!is_picked[column]) *next++ = column;
   });

@@ -23,7 +23,7 @@ def contents(parts):
     ("architecture", "keys", "pattern"),
     [
         ("glm-dsa", {}, "FFFFFF"),
-        ("glm-dsa", {"context_length": 1 << 20}, "FFSSSF"),
+        ("glm-dsa", {"context_length": 1 << 20}, "FFFSSS"),
         ("glm-dsa", ggufs.with_types("FSFSSF"), "FSFSSF"),
         ("glm-dsa", {"nextn_predict_layers": 1}, "FFFFF"),
         ("deepseek32", {"nextn_predict_layers": 1}, "FFFFF"),

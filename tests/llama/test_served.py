@@ -7,6 +7,7 @@ import pytest
 
 from indexcache import Pattern, SearchResult
 from indexcache.engines.llama_cpp import patch
+from indexcache.pattern.gguf_file import GgufModel
 from llama import ggufs
 from llama.ggufs import ARCHITECTURES
 
@@ -22,7 +23,8 @@ TOLERANCES = {"f16": 1e-4, "bf16": 1e-2, "q8_0": 1e-2}
 
 
 def short(context):
-    return [context.decode(tokens(140), logits=140), context.decode([1])]
+    """Two batches, and then single tokens."""
+    return [context.decode(tokens(148), logits=148), *(context.decode([token]) for token in tokens(10, 1))]
 
 
 def assert_follows_stock(scene, path, cache="f16", **parameters):
@@ -35,7 +37,8 @@ def assert_follows_stock(scene, path, cache="f16", **parameters):
 
 def assert_same_up_to_ties(ours, stock):
     """After a first layer, rounding can swap two keys whose scores all but tie."""
-    assert np.quantile(errors(ours, stock), 0.9) < TOLERANCES["f16"]
+    for rows in np.split(errors(ours, stock), [128, 148]):
+        assert np.quantile(rows, 0.8) < TOLERANCES["f16"]
 
 
 def ggml(name, result):
@@ -125,7 +128,22 @@ def test_a_file_that_shares_is_served_and_can_share_more(tmp_path):
     for pattern, letters in ((None, "FSFS"), ("FSSS", "FSSS")):
         with patch(pattern) as handle:
             assert_same_up_to_ties(play(short, paths["FSFS"]), stock[letters])
-        assert handle.calls == {"select": 3 * letters.count("F"), "sparse_attention": 3 * 4}
+        assert handle.calls == {"select": 12 * letters.count("F"), "sparse_attention": 12 * 4}
+
+
+def test_glm_5_2_shares_with_no_key_in_its_file(tmp_path, capfd):
+    path = ggufs.write(tmp_path / "model.gguf", "glm-dsa", 12, {"context_length": 1 << 20})
+    for freq, letters in ((None, GgufModel.read(path).stored), (8, "FFFSSSSSSSFS")):
+        with patch(freq=freq):
+            llama.Llama(str(path), flash_attn=True, verbose=False).eval([1])
+        assert f"pattern {letters}\n" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("stop", ["MUL_MAT", "FLASH_ATTN_EXT"])
+def test_picks_outlast_a_cut_between_layers(model, stop):
+    cut = llama.ggml_backend_sched_eval_callback(lambda node, is_asking, _: op_of(node) == stop)
+    with patch("FS"):
+        assert np.array_equal(play(short, model("glm-dsa", 2), cb_eval=cut), play(short, model("glm-dsa", 2)))
 
 
 @pytest.mark.parametrize("top_k", [8, 40])
@@ -213,7 +231,7 @@ def test_the_mtp_layer_stands_outside_the_pattern(tmp_path):
         assert errors(scenes.draft(path), stock).max() < TOLERANCES["f16"]
         assert handle.calls == {"select": 1, "sparse_attention": 1}
         play(short, path)
-    assert handle.calls == {"select": 1 + 3, "sparse_attention": 1 + 6}
+    assert handle.calls == {"select": 1 + 12, "sparse_attention": 1 + 24}
 
 
 def test_the_llama_class_generates_stock_tokens(model):

@@ -12,7 +12,7 @@ import indexcache
 from indexcache.files import require_library
 from indexcache.pattern import Pattern
 from indexcache.pattern.gguf_file import GgufModel
-from indexcache.pattern.letters import check_count
+from indexcache.pattern.letters import check_count, uniform
 from indexcache.search_result import SearchResult, named_search
 
 __all__ = ["Handle", "patch"]
@@ -28,7 +28,7 @@ def patch(pattern: PatternLike | None = None, *, top_k: int | None = None, freq:
     """Serves the llama-cpp-python contexts that are made from now on. They need `flash_attn=True`.
 
     `pattern` is letters, or a search or its file, which also gives its `top_k`. `freq` keeps every Nth indexer instead.
-    The defaults are the GGUF's. A model that cannot take the pattern raises ValueError when its context is made.
+    The defaults are the GGUF's. A DSA model that cannot take the pattern raises ValueError when its context is made.
     """
     options = PlugInOptions.of(pattern, freq, top_k)
     require_library("llama_cpp", "llama_cpp.patch", "'indexcache[llama-cpp]'")
@@ -90,11 +90,20 @@ class PlugInOptions:
 
     def check(self, gguf: str) -> None:
         """Raises if the model cannot take the pattern. The plug-in would, but only once the weights are loaded."""
-        if (self.letters or self.freq) and (model := GgufModel.read(gguf)).stored:
+        if not (self.letters or self.freq):
+            return
+        try:
+            model = GgufModel.read(gguf)
+        except ValueError:  # llama.cpp knows types that the gguf package does not, and reports a broken file itself
+            return
+        if model.stored:
             model.require_served(self.letters_for(model))
 
     def letters_for(self, model: GgufModel) -> str:
-        return str(Pattern.uniform(len(model.stored), self.freq)) if self.freq else self.letters or model.stored
+        """As `Settings::choose`: a frequency counts from the end of a file's own first run of Full layers."""
+        if not self.freq:
+            return self.letters or model.stored
+        return uniform(len(model.stored), self.freq, offset=max(model.stored.find("S"), 2))
 
     def variables(self) -> dict[str, str]:
         """The environment from which the plug-in reads them in another program."""

@@ -60,7 +60,7 @@ class GgufModel:
             raise ValueError(f"{parts[0]} has no indexer weights; convert the model again with a newer llama.cpp")
         if architecture != _STORES_PATTERN:
             return cls(parts, readers[0], architecture, possible.replace("S", ""), possible.replace("S", ""))
-        stored = spelling.uniform(len(layers), 4 if value("context_length") >= _GLM_5_2_CONTEXT else 1, 2)
+        stored = spelling.uniform(len(layers), 4 if value("context_length") >= _GLM_5_2_CONTEXT else 1, 3)
         if (types := value("attention.indexer.types", None)) is not None:
             stored = "".join(
                 "F" if is_full else "S" for is_full in (types if isinstance(types, list) else [types] * len(layers))
