@@ -36,6 +36,26 @@ def test_stock_up_to_k_and_the_formula_beyond(family, native_calls):
     tiny.assert_close(logits, oracle(family, "FSFS")(ids))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "options", "padding", "is_dense"),
+    [
+        ("llama", {}, 0, True),
+        ("granite", {}, 0, True),
+        ("llama", {}, 3, False),
+        ("llama", {"backend": "cpu"}, 0, False),
+        ("gpt_oss", {}, 0, False),
+    ],
+)
+def test_a_plain_prompt_within_k_takes_dense_attention(family, options, padding, is_dense, native_calls):
+    inputs, model = tiny.left_padded(tiny.make_tokens(length=130), (0, padding)), tiny.make_model(family)
+    expected = model(**inputs).logits
+    patch(model, "FSFS", top_k=130, **options)
+    native_calls.clear()
+    tiny.assert_close(model(**inputs).logits[:, padding:], expected[:, padding:])
+    assert ("sparse_attention" not in native_calls) == is_dense
+
+
 def _generate(model, inputs, **options):
     output = model.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True, **options)
     return output.sequences, torch.stack(output.logits, 1).float()

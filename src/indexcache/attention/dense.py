@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from indexcache import ops
 from indexcache.attention.call import AttentionCall, KeyValues, keys_for
@@ -50,6 +51,19 @@ def select(q: Tensor, keys: Tensor | ops.PagedCache, scale: float, kept: Kept, o
 def attend(plan: LayerPlan, q: Tensor, kv: KeyValues, indices: Tensor, hook: Hook | None = None) -> Tensor:
     """The heads' output [B,T,H,V]."""
     return (hook or Hook()).attend(AttentionCall(plan, slice(0, q.shape[1]), q, kv, indices))
+
+
+def attend_to_all(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """The same for a whole causal sequence on the CPU, from `q` [B,H,T,D] and `keys` and `values` [B,G,T,*].
+
+    Matrix products are faster than gathering every key. Without AMX, torch's are fastest in fp32.
+    """
+    dtype = q.dtype if torch.cpu._is_amx_tile_supported() else torch.float32
+    keys, values = keys.to(dtype), values.to(dtype)
+    out = functional.scaled_dot_product_attention(
+        q.to(dtype), keys, values, is_causal=True, scale=scale, enable_gqa=True
+    )
+    return out.transpose(1, 2).to(q.dtype).contiguous()
 
 
 @dataclass(kw_only=True)

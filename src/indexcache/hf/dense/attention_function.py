@@ -10,12 +10,14 @@ from torch import Tensor
 
 from indexcache.attention import dense
 from indexcache.attention.call import KeyValues
+from indexcache.attention.hooks import Hook
 from indexcache.attention.own_keys import Kept
 from indexcache.attention.plan import LayerPlan
 from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.hf.dense import mask_function
 
 PLAN = "_indexcache_plan"  # the attribute of each attention module that selects or shares
+_LEAST_DENSE = 128  # tokens; below that, attention is too little of a layer for its kernel to matter
 
 
 class StaysDense(UserWarning):
@@ -73,7 +75,19 @@ def _sparse(
     indices = current.indices_for(plan, kwargs, select).to(q.device)
     if indices.shape[1] > length:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted
         indices = indices[:, -length:]
+    if _is_short_prompt(plan, current, length, keys.shape[1], mask, kwargs):
+        return dense.attend_to_all(query, key, value, scale)
     return dense.attend(plan, q, KeyValues(keys, scale, values, sink=kwargs.get("s_aux")), indices, current.hook)
+
+
+def _is_short_prompt(
+    plan: LayerPlan, current: ForwardPass, length: int, slots: int, mask: Any, kwargs: dict[str, Any]
+) -> bool:
+    """Whether the indices are simply the causal mask, and nobody has asked for them or for a back end to be used."""
+    if not _LEAST_DENSE <= length == slots <= (plan.options.top_k or 0) or is_batched_continuously(kwargs):
+        return False
+    is_steered = type(current.hook) is not Hook or plan.options.backend or kwargs.get("topk_indices") is not None
+    return not is_steered and kwargs.get("s_aux") is None and current.positions(mask, length).is_unpadded()
 
 
 def _by_slot(rows: Tensor) -> Tensor:
