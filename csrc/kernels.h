@@ -207,7 +207,7 @@ struct Engine {
   Dtype operand;
   int64_t few_heads;  // the most for which `attend_few_heads` beats `attend`
   Scoring scoring, biased_fp8_scoring;
-  // As `pack` and `score`, for one query and kScoreBlock contiguous fp32 or bf16 keys of a multiple of 16 bytes.
+  // As `pack` and `score`, for one query and kScoreBlock contiguous floating keys of a multiple of 16 bytes.
   void (*scan)(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Totals& totals);
   // As `score` and `scan`, but they write each head's dot products with the whole block, and need no terms.
   void (*block_dots)(const Heads& heads, const Block& block, int64_t keys, Ahead& ahead, const Dots& out);

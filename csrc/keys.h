@@ -28,7 +28,7 @@ struct Keys {
   bool are_plain_floats() const { return format == Format::plain && rows.dtype != Dtype::q8_0 && bytes(); }
 
   // Whether `scan` can read them where they are.
-  bool are_scannable() const { return are_plain_floats() && rows.dtype != Dtype::f16 && bytes() % 16 == 0; }
+  bool are_scannable() const { return are_plain_floats() && bytes() % 16 == 0; }
 
   // -1 if there is no such request.
   int64_t request(int64_t batch, int64_t query) const {

@@ -42,7 +42,7 @@ struct InitParams {
   bool no_alloc;
 };
 
-enum Type : int32_t { kF32 = 0, kF16 = 1, kQ8_0 = 8, kI32 = 26, kBf16 = 30 };
+enum Type : int32_t { kF32 = 0, kF16 = 1, kQ8_0 = 8, kI32 = 26, kI64 = 27, kBf16 = 30 };
 enum Status : int32_t { kFailed = -1, kSuccess = 0 };
 constexpr int32_t kNoOp = 0, kOutputFlag = 2, kComputeFlag = 16, kCpuDevice = 0, kAllThreads = -1;
 constexpr uint16_t kHidden = 0xfc00;  // -inf in fp16, as a mask has for a cell that its query does not see
@@ -60,6 +60,7 @@ using CustomOp = void (*)(Tensor* node, int thread, int threads, void* argument)
   X(set_output, void, Tensor*)                                                                                    \
   X(fp32_to_fp16, uint16_t, float)                                                                                \
   X(permute, Tensor*, void*, Tensor*, int, int, int, int)                                                         \
+  X(reshape_4d, Tensor*, void*, Tensor*, int64_t, int64_t, int64_t, int64_t)                                      \
   X(cont, Tensor*, void*, Tensor*)                                                                                \
   X(concat, Tensor*, void*, Tensor*, Tensor*, int)                                                                \
   X(flash_attn_ext, Tensor*, void*, Tensor*, Tensor*, Tensor*, Tensor*, float, float, float)                      \
@@ -88,6 +89,8 @@ struct Ggml {
 #define PLUG_IN_DECLARE(name, Result, ...) Result (*name)(__VA_ARGS__);
   PLUG_IN_FUNCTIONS(PLUG_IN_DECLARE)
   PLUG_IN_DSA_FUNCTIONS(PLUG_IN_DECLARE)
+  // Null in an older ggml.
+  PLUG_IN_DECLARE(flash_attn_ext_rows, Tensor*, void*, Tensor*, Tensor*, Tensor*, Tensor*, Tensor*, float, float, float)
 #undef PLUG_IN_DECLARE
 };
 

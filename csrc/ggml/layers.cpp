@@ -8,6 +8,8 @@ namespace plug_in {
 namespace {
 
 constexpr const char* kUnknown = "its graph is not one that the plug-in knows";
+constexpr const char* kElsewhere = "its attention is not on the CPU";
+constexpr const char* kOtherCache = "its cache is not f16, bf16 or q8_0";
 
 bool starts_with(const char* text, const char* prefix) { return !std::strncmp(text, prefix, std::strlen(prefix)); }
 
@@ -73,16 +75,18 @@ bool is_known_mask(const ComputeGraph& graph, const Layer& layer) {
          (in[kBlocks] || in[kMask]->ne[0] == layer.scores->ne[0]) && (!in[kExtra] || in[kExtra]->nb[0] == 4);
 }
 
-bool is_known_attention(const Layer& layer) {
+bool is_known_attention(const Tensor* node) {
   using namespace attention;
-  Tensor* const* const in = layer.attention->src;
+  Tensor* const* const in = node->src;
   // Its parameters are the scale, ALiBi's bias, a cap on the logits, and two hints.
-  const bool has_only_scale = !layer.attention->op_params[1] && !layer.attention->op_params[2];
-  const int64_t queries = in[kQ]->ne[1], streams = in[kQ]->ne[3];
-  return is_plain(layer.attention, kSources, 5) && has_only_scale && is_f32(in[kQ]) && is_f32(layer.attention) &&
-         in[kKeys]->ne[3] == streams && in[kValues]->ne[3] == streams && in[kKeys]->ne[2] == in[kValues]->ne[2] &&
-         in[kMask]->ne[0] == in[kKeys]->ne[1] && in[kMask]->ne[1] == queries && in[kMask]->ne[2] == 1 &&
-         in[kMask]->ne[3] == streams && rows_of(layer.top_k) == queries * streams;
+  const bool has_only_scale = !node->op_params[1] && !node->op_params[2];
+  const int64_t queries = in[kQ]->ne[1], streams = in[kQ]->ne[3], caches = in[kRows] ? 1 : streams;
+  const int64_t columns = in[kRows] ? in[kRows]->ne[0] : in[kKeys]->ne[1];
+  if (in[kRows] && (!ggml.flash_attn_ext_rows || in[kRows]->type != kI32 || in[kRows]->ne[1] != streams)) return false;
+  return is_plain(node, kSources, 5) && has_only_scale && is_f32(in[kQ]) && is_f32(node) &&
+         in[kKeys]->ne[3] == caches && in[kValues]->ne[3] == caches && in[kKeys]->ne[2] == in[kValues]->ne[2] &&
+         in[kMask]->ne[0] == columns && in[kMask]->ne[1] == queries && in[kMask]->ne[2] == 1 &&
+         in[kMask]->ne[3] == streams;
 }
 
 // Finds the two parts of the keys, which are also the values. They are read where they are, and never joined.
@@ -102,17 +106,56 @@ bool split_window(Layer& layer) {
 
 const char* obstacle_of(const ComputeGraph& graph, Layer& layer) {
   const Tensor *keys = layer.attention->src[attention::kKeys], *values = layer.attention->src[attention::kValues];
-  if (!is_from_host_cache(keys)) return "its attention is not on the CPU";
+  if (!is_from_host_cache(keys)) return kElsewhere;
   if (!ggml.top_k_mask) return kUnknown;  // the answers could not be checked
-  if (!is_known_indexer(graph, layer) || !is_known_mask(graph, layer) || !is_known_attention(layer)) return kUnknown;
+  if (!is_known_indexer(graph, layer) || !is_known_mask(graph, layer) || !is_known_attention(layer.attention) ||
+      layer.attention->src[attention::kRows] || rows_of(layer.top_k) != rows_of(layer.attention->src[attention::kMask]))
+    return kUnknown;
   if (!is_readable(keys) || !is_readable(values) || !is_readable(layer.scores->src[indexer::kKeys]))
-    return "its cache is not f16, bf16 or q8_0";
+    return kOtherCache;
   return layer.window_mask && !split_window(layer) ? kUnknown : nullptr;
+}
+
+Layer layer_of(Tensor* attention) {
+  Layer layer = {};
+  layer.attention = attention;
+  std::memcpy(&layer.scale, attention->op_params, sizeof layer.scale);
+  return layer;
+}
+
+const char* dense_obstacle_of(const Tensor* node) {
+  using namespace attention;
+  const Tensor *const keys = node->src[kKeys], *const values = node->src[kValues], *const mask = node->src[kMask];
+  if (!is_from_host_cache(keys)) return kElsewhere;
+  if (!is_view_of_cache(keys) || !is_view_of_cache(values) || !is_readable(keys) || !is_readable(values))
+    return kOtherCache;
+  if (node->op_params[1] || node->op_params[2]) return "its logits have a bias or a cap";
+  // An older llama.cpp casts its mask. A row of the cache must hold one cell.
+  const bool has_mask = mask && mask->type == kF16 && (is(mask, "CPY") ? mask->src[0] : mask)->op == kNoOp;
+  const bool has_rows = values->view_src && values->view_src->nb[1] == values->nb[1];
+  return has_mask && has_rows && is_known_attention(node) ? nullptr : kUnknown;
+}
+
+// Sliding layers have a mask of their own, which llama.cpp makes after the other.
+void add_dense_layers(const ComputeGraph& graph, const std::vector<Tensor*>& attentions, Model& model) {
+  for (const Tensor* node : attentions)
+    if ((model.obstacle = dense_obstacle_of(node))) return;
+  const auto mask_of = [](const Tensor* node) { return node->src[attention::kMask]; };
+  const Tensor* mask = mask_of(attentions[0]);
+  for (const Tensor* node : attentions) mask = std::min<const Tensor*>(mask, mask_of(node));
+  for (Tensor* node : attentions)
+    if (mask_of(node) == mask) model.layers.emplace_back(layer_of(node)).has_indexer = true;
+
+  model.is_dense = true;
+  const Tensor* const cache = model.layers[0].attention->src[attention::kKeys]->view_src;
+  for_each_tensor(graph, [&](const Tensor* node) {
+    if (node->view_src == cache && is(node, "SET_ROWS") && node->src[1]->type == kI64) model.written = node->src[1];
+  });
 }
 
 }  // namespace
 
-Model survey(const ComputeGraph& graph) {
+Model survey(const ComputeGraph& graph, bool wants_dense) {
   Model model = {};
   std::vector<Tensor*> attentions;
   for_each_tensor(graph, [&](Tensor* tensor) {
@@ -129,9 +172,7 @@ Model survey(const ComputeGraph& graph) {
   std::sort(attentions.begin(), attentions.end());  // ggml lays out a graph's tensors in the order that it makes them
 
   for (Tensor* node : attentions) {
-    Layer layer = {};
-    layer.attention = node;
-    std::memcpy(&layer.scale, node->op_params, sizeof layer.scale);
+    Layer layer = layer_of(node);
     layer.mask = origin(node->src[attention::kMask]);
     if (is(layer.mask, "CONCAT") && layer.mask->op_params[0] == 0)
       layer.window_mask = layer.mask->src[0], layer.mask = layer.mask->src[1];
@@ -145,6 +186,9 @@ Model survey(const ComputeGraph& graph) {
     if (!layer.obstacle && !layer.has_indexer && !has_same_picks(model.layers.back())) layer.obstacle = kUnknown;
     model.layers.push_back(layer);
   }
+  if (wants_dense && model.layers.empty() && !model.has_indexer && model.has_cache && !attentions.empty() &&
+      !model.is_mtp)
+    add_dense_layers(graph, attentions, model);
   return model;
 }
 

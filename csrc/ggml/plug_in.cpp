@@ -83,6 +83,7 @@ std::string find_functions(void* library) {
 #define PLUG_IN_WISH(name, ...) has_dsa &= PLUG_IN_FIND(name) != nullptr;
   PLUG_IN_FUNCTIONS(PLUG_IN_REQUIRE)
   PLUG_IN_DSA_FUNCTIONS(PLUG_IN_WISH)
+  PLUG_IN_FIND(flash_attn_ext_rows);
   if (!has_dsa) ggml.top_k_mask = nullptr;
   return {};
 }

@@ -47,13 +47,15 @@ class Builder {
 
 constexpr int kCells = 64, kQueries = 3, kHeads = 4, kWidth = 32, kPicks = 6;
 
+Tensor* causal_mask(Builder& in, int64_t columns) {
+  return in.tensor(kF16, columns, kQueries, 1, [=](int64_t cell, int64_t query) {
+    return cell % 3 && cell < columns - 4 + query ? 0 : -INFINITY;
+  });
+}
+
 // One layer in each of the three forms in layers.h.
 std::vector<Tensor*> sparse_layers(Builder& in) {
-  const auto mask_of = [&](int64_t columns) {
-    return in.tensor(kF16, columns, kQueries, 1, [=](int64_t cell, int64_t query) {
-      return cell % 3 && cell < columns - 4 + query ? 0 : -INFINITY;
-    });
-  };
+  const auto mask_of = [&](int64_t columns) { return causal_mask(in, columns); };
   const auto scores_of = [&](Tensor* mask) {
     Tensor *const q = in.random(kF32, kWidth, 16, kQueries), *const keys = in.random(kF16, kWidth, 1, mask->ne[0]);
     return ggml.lightning_indexer(in, q, keys, in.random(kF32, 16, kQueries, 1), mask);
@@ -85,11 +87,60 @@ std::vector<Tensor*> sparse_layers(Builder& in) {
   return {plain, windowed, attend(grouped, cache(2, kCells), mask)};
 }
 
+// Two layers of a dense model, whose k takes every cell. They read the cache through a list of cells, if ggml can.
+std::vector<Tensor*> dense_layers(Builder& in) {
+  const auto by_head = [&](Tensor* x) { return ggml.permute(in, x, 0, 2, 1, 3); };
+  const auto cache = [&] {
+    return by_head(ggml.reshape_4d(in, in.random(kF16, 2 * kWidth, kCells, 1), kWidth, 2, kCells, 1));
+  };
+  Tensor* const mask = causal_mask(in, kCells);
+  Tensor* const rows = in.tensor(kI32, kCells, 1, 1, [](int64_t column, int64_t) { return column * 5 % kCells; });
+  std::vector<Tensor*> outputs;
+  for (const float scale : {0.5f, 0.25f}) {
+    Tensor* const q = by_head(in.random(kF32, kWidth, kHeads, kQueries));
+    Tensor *const keys = cache(), *const values = cache();
+    outputs.push_back(ggml.flash_attn_ext_rows ? ggml.flash_attn_ext_rows(in, q, keys, values, mask, rows, scale, 0, 0)
+                                               : ggml.flash_attn_ext(in, q, keys, values, mask, scale, 0, 0));
+  }
+  ggml.flash_attn_ext_add_sinks(outputs[0], in.random(kF32, kHeads, 1, 1));
+  return outputs;
+}
+
+// `top_k` is 0 for a sparse model.
+std::string compare(void* cpu_backend, std::vector<Tensor*> (*make_layers)(Builder&), int64_t top_k) {
+  Builder in;
+  const std::vector<Tensor*> outputs = make_layers(in);
+  ComputeGraph* const graph = ggml.new_graph(in);
+  for (Tensor* out : outputs) ggml.build_forward_expand(graph, out);
+  const auto stock = [&] { return ggml.backend_graph_compute_async(cpu_backend, graph); };
+  const auto answers = [&] {
+    std::vector<float> all;
+    for (const Tensor* out : outputs)
+      all.insert(all.end(), (float*)out->data, (float*)out->data + kWidth * rows_of(out));
+    return all;
+  };
+
+  // The plug-in goes first, or it could lean on what ggml had left in the nodes.
+  Settings settings;
+  settings.is_silent = true, settings.top_k = top_k;
+  const int64_t layers = outputs.size();
+  if (Server(settings).compute(*graph, stock) != kSuccess || settings.calls[kSelect] != (top_k ? 0 : layers) ||
+      settings.calls[kAttention] != layers)
+    return "its attention has other nodes";
+  const std::vector<float> ours = answers();
+  if (stock() != kSuccess) return "it cannot compute a test graph";
+  // ggml rounds its queries and its sums to fp16.
+  const auto is_close = [](float a, float b) { return std::fabs(a - b) < 0.01f; };
+  const bool agrees = std::equal(ours.begin(), ours.end(), answers().begin(), is_close);
+  return agrees ? "" : "its attention gives other answers";
+}
+
 }  // namespace
 
 std::string check_layouts() {
   using Named = std::pair<Type, const char*>;
-  for (const auto& [type, name] : {Named{kF32, "f32"}, {kF16, "f16"}, {kQ8_0, "q8_0"}, {kI32, "i32"}, {kBf16, "bf16"}})
+  for (const auto& [type, name] : {Named{kF32, "f32"}, {kF16, "f16"}, {kQ8_0, "q8_0"}, {kI32, "i32"}, {kI64, "i64"},
+                                   {kBf16, "bf16"}})
     if (std::strcmp(ggml.type_name(type), name)) return "its types have other numbers";
 
   const Builder in;
@@ -116,32 +167,8 @@ std::string check_layouts() {
 }
 
 std::string check_answers(void* cpu_backend) {
-  if (!ggml.top_k_mask) return {};
-  Builder in;
-  const std::vector<Tensor*> outputs = sparse_layers(in);
-  ComputeGraph* const graph = ggml.new_graph(in);
-  for (Tensor* out : outputs) ggml.build_forward_expand(graph, out);
-  const auto stock = [&] { return ggml.backend_graph_compute_async(cpu_backend, graph); };
-  const auto answers = [&] {
-    std::vector<float> all;
-    for (const Tensor* out : outputs)
-      all.insert(all.end(), (float*)out->data, (float*)out->data + kWidth * rows_of(out));
-    return all;
-  };
-
-  // The plug-in goes first, or it could lean on what ggml had left in the nodes.
-  Settings settings;
-  settings.is_silent = true;
-  const int64_t layers = outputs.size();
-  if (Server(settings).compute(*graph, stock) != kSuccess || settings.calls[kSelect] != layers ||
-      settings.calls[kAttention] != layers)
-    return "its sparse attention has other nodes";
-  const std::vector<float> ours = answers();
-  if (stock() != kSuccess) return "it cannot compute a test graph";
-  // ggml rounds its queries and its sums to fp16.
-  const auto is_close = [](float a, float b) { return std::fabs(a - b) < 0.01f; };
-  const bool agrees = std::equal(ours.begin(), ours.end(), answers().begin(), is_close);
-  return agrees ? "" : "its sparse attention gives other answers";
+  const std::string fault = ggml.top_k_mask ? compare(cpu_backend, sparse_layers, 0) : "";
+  return fault.empty() ? compare(cpu_backend, dense_layers, kCells) : fault;
 }
 
 }  // namespace plug_in

@@ -107,6 +107,22 @@ class Planner {
   int last_place_ = -1;
 };
 
+void plan_dense(Rewrite& rewrite, Steps& steps, const Model& model, const Settings::Choice& choice) {
+  for (size_t i = 0; i < model.layers.size(); ++i) {
+    if (!rewrite.holds(model.layers[i].attention)) continue;
+    std::vector<int64_t> written;  // copied now, since its memory may be another's by then
+    if (const Tensor* rows = model.written; rows && i == 0)
+      written.assign((const int64_t*)rows->data, (const int64_t*)rows->data + rows->ne[0]);
+    rewrite.replace(model.layers[i].attention, [&, i, written](Team& team) {
+      const Layer& layer = model.layers[i];
+      if (i == 0) steps.order_cells(layer, model.layers.back(), written);
+      if (choice.letters[i] == 'F') steps.select_pooled(team, layer, choice.top_k);
+      steps.attend(team, layer, nullptr);
+      if (i + 1 == model.layers.size()) steps.remember_cells();
+    });
+  }
+}
+
 }  // namespace
 
 Status Server::compute(ComputeGraph& graph, const std::function<Status()>& stock) {
@@ -114,19 +130,22 @@ Status Server::compute(ComputeGraph& graph, const std::function<Status()>& stock
   // A model on a GPU still gives the CPU a slice, if only to look up its tokens, so that there is a chance to warn.
   if (settings_.is_removed || (has_seen_model_ && std::none_of(graph.nodes, graph.nodes + graph.n_nodes, matters)))
     return stock();
-  const Model model = survey(graph);
+  const Model model = survey(graph, settings_.is_asked());
   if (model.layers.empty()) {
-    if (settings_.decline(model) != kSuccess) return kFailed;
+    settings_.decline(model);
     has_seen_model_ |= model.has_weights;
     return stock();
   }
   const Settings::Choice choice = settings_.choose(model);
   if (choice.letters.empty()) return kFailed;
   has_seen_model_ = true;
+  if (model.is_dense && !choice.top_k) return stock();
 
   Rewrite rewrite(graph);
   Planner planner(rewrite, steps_, held_, model, choice);
-  if (!planner.plan()) {
+  if (model.is_dense) {
+    plan_dense(rewrite, steps_, model, choice);
+  } else if (!planner.plan()) {
     const std::string reason = "a layer's nodes are split between calls or devices, or its mask is not plain";
     if (choice.top_k) return settings_.refuse("top-k cannot be changed: " + reason);
     settings_.say("warning: some attention stays with llama.cpp: " + reason);

@@ -10,6 +10,8 @@ namespace {
 
 using std::to_string;
 
+constexpr int64_t kDenseTopK = 1024;
+
 // As Pattern.uniform. It counts from the end of the file's own first run of Full layers, if the file shares.
 std::string uniform(const std::string& own, int64_t freq) {
   const int64_t offset = own.find('S') == own.npos ? 2 : std::max<int64_t>(own.find('S'), 2);
@@ -61,11 +63,16 @@ Settings::Choice Settings::choose(const Model& model) {
   for (const Layer& layer : model.layers) own.letters += layer.has_indexer ? 'F' : 'S';
   if (model.is_mtp) return own;
 
-  Choice asked = {freq ? uniform(own.letters, freq) : pattern.empty() ? own.letters : pattern, top_k};
-  if (const std::string fault = misfit(model, asked.letters); fault.empty()) {
-    has_fitted_ = true;
-  } else if (has_fitted_) {
+  const int64_t layers = model.layers.size();
+  // Any dense model can take a frequency or a top-k, but a program's options were meant for its first.
+  const bool is_dense_draft = model.is_dense && owns_process && fitted_ && fitted_ != layers;
+  Choice asked = {freq ? uniform(own.letters, freq) : pattern.empty() ? own.letters : pattern,
+                  model.is_dense && !top_k ? kDenseTopK : top_k};
+  if (const std::string fault = is_dense_draft ? "it is a dense one" : misfit(model, asked.letters); fault.empty()) {
+    fitted_ = layers;
+  } else if (fitted_) {
     say("warning: a second model keeps its own pattern and k: " + fault);
+    if (model.is_dense) return own;
     asked = own;
   } else {
     refuse(fault);
@@ -78,7 +85,8 @@ Settings::Choice Settings::choose(const Model& model) {
 std::string Settings::misfit(const Model& model, const std::string& letters) const {
   if (letters.size() != model.layers.size())
     return "the pattern has length " + to_string(letters.size()) + ", but the model has " +
-           to_string(model.layers.size()) + " indexer layers";
+           to_string(model.layers.size()) + (model.is_dense ? " layers that see the whole context" : " indexer layers");
+  if (model.is_dense) return {};
   for (size_t i = 0; i < letters.size(); ++i) {
     const Layer& layer = model.layers[i];
     if (letters[i] == 'F' && !layer.has_indexer)
@@ -99,22 +107,22 @@ void Settings::announce(const Model& model, const Choice& choice) {
     served += !layer.obstacle;
   }
   if (!served) return say(std::string("warning: nothing is served in this model: ") + obstacle);
-  say("serving " + to_string(served) + " of " + to_string(model.layers.size()) + " sparse layers on the CPU, pattern " +
-      choice.letters + (choice.top_k ? ", k=" + to_string(choice.top_k) : ""));
+  say("serving " + to_string(served) + " of " + to_string(model.layers.size()) +
+      (model.is_dense ? " dense" : " sparse") + " layers on the CPU, pattern " + choice.letters +
+      (choice.top_k ? ", k=" + to_string(choice.top_k) : ""));
+  if (model.is_dense && freq > 1) say("warning: a uniform pattern loses most of a dense model's recall");
   if (obstacle) say(std::string("warning: each other layer stays with llama.cpp, and keeps its indexer: ") + obstacle);
 }
 
-Status Settings::decline(const Model& model) {
-  if (!model.has_cache || !model.has_weights || model.is_mtp) return kSuccess;
-  if (model.has_indexer) has_fitted_ = true;
-  const bool is_asked = !pattern.empty() || freq || top_k;
-  if (!model.has_indexer && is_asked && !has_fitted_)
-    return refuse("this model has no DSA indexer that llama.cpp runs, so it cannot take a pattern or a top-k");
-  const char* reason = !model.has_indexer           ? "it has no DSA indexer that llama.cpp runs"
-                       : !model.has_flash_attention ? "flash attention is off; use -fa on, or flash_attn=True"
-                                                    : "its attention is not on the CPU, or not in a known form";
+void Settings::decline(const Model& model) {
+  if (!model.has_cache || !model.has_weights || model.is_mtp) return;
+  if (!fitted_) fitted_ = -1;
+  const char* reason = "its attention is not on the CPU, or not in a known form";
+  if (!model.has_flash_attention) reason = "flash attention is off; use -fa on, or flash_attn=True";
+  if (model.obstacle) reason = model.obstacle;
+  if (!model.has_indexer && !is_asked())
+    reason = "it has no DSA indexer that llama.cpp runs; a dense model needs a pattern or a top-k";
   say(std::string("warning: nothing is served in this model: ") + reason);
-  return kSuccess;
 }
 
 }  // namespace plug_in

@@ -25,13 +25,16 @@ class Settings {
   // Reads INDEXCACHE_LLAMA_PATTERN, _FREQ and _TOP_K.
   void read_environment();
 
+  // Only then is a dense model served.
+  bool is_asked() const { return !pattern.empty() || freq || top_k; }
+
   // Writes a line to standard error, unless it has already.
   void say(const std::string& line);
 
   // Says why a graph is not computed.
   Status refuse(const std::string& reason);
 
-  // How a model is run. It has no letters if it is refused.
+  // How a model is run. It has no letters if it is refused, and a dense one with no top-k stays stock.
   struct Choice {
     std::string letters;
     int64_t top_k;
@@ -41,7 +44,7 @@ class Settings {
   Choice choose(const Model& model);
 
   // For any other graph. Says why a language model's is not served.
-  Status decline(const Model& model);
+  void decline(const Model& model);
 
  private:
   std::string misfit(const Model& model, const std::string& letters) const;
@@ -49,8 +52,8 @@ class Settings {
 
   std::mutex mutex_;
   std::set<std::string> said_;
-  // Once the options have fitted one model, a second that they do not fit is taken to be its draft model.
-  std::atomic<bool> has_fitted_{false};
+  // The layers of the model that the options have fitted, or -1 for one that is not served. Another is its draft model.
+  std::atomic<int64_t> fitted_{0};
 };
 
 }  // namespace plug_in

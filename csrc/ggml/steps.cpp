@@ -6,47 +6,9 @@
 #include <cstdlib>
 #include <limits>
 
+#include "arguments.h"
+
 namespace plug_in {
-namespace {
-
-// `axes` are ggml's numbers for all but the last, outermost first.
-indexcache_tensor describe(const Tensor* tensor, std::initializer_list<int> axes) {
-  const indexcache_type type = tensor->type == kF32    ? INDEXCACHE_F32
-                               : tensor->type == kF16  ? INDEXCACHE_F16
-                               : tensor->type == kBf16 ? INDEXCACHE_BF16
-                                                       : INDEXCACHE_Q8_0;
-  indexcache_tensor described = {tensor->data, type, {}, {}};
-  int place = 0;
-  for (const int axis : axes) described.shape[place] = tensor->ne[axis], described.strides[place++] = tensor->nb[axis];
-  described.shape[place] = tensor->ne[0];
-  return described;
-}
-
-// One entry of the first axis.
-indexcache_tensor entry(indexcache_tensor tensor, int64_t index) {
-  tensor.data = (char*)tensor.data + index * tensor.strides[0];
-  tensor.shape[0] = 1;
-  return tensor;
-}
-
-indexcache_tensor per_query(const std::vector<int32_t>& values) {
-  return indexcache_contiguous((void*)values.data(), INDEXCACHE_I32, 1, values.size(), 0, 0);
-}
-
-// One stream's keys [1, cells, G, D], as pages of one cell that the queries see through a block table.
-indexcache_cache paged(indexcache_tensor keys, const Sight& sight) {
-  std::swap(keys.shape[0], keys.shape[1]);
-  keys.strides[0] = keys.strides[1];
-  const int64_t lists = sight.table.size() / sight.width;
-  return {keys, indexcache_contiguous((void*)sight.table.data(), INDEXCACHE_I32, lists, sight.width, 0, 0),
-          per_query(sight.lists)};
-}
-
-void copy_seen(const Sight& sight, int64_t query, int32_t* out, int64_t width) {
-  std::fill(std::copy_n(sight.cells(query), sight.ends[query], out), out + width, -1);
-}
-
-}  // namespace
 
 Steps::Steps(Settings& settings) : settings_(settings), kernels_(indexcache_create(), indexcache_destroy) {
   std::string name;
@@ -140,9 +102,14 @@ void Steps::attend(Team& team, const Layer& layer, const std::vector<Sight>* win
   if (window) return attend_with_window(team, layer, *window, call);
 
   const Tensor *keys = in[kKeys], *values = in[kValues];
-  call.cache.keys = describe(keys, {3, 1, 2});
+  const auto by_stream = [&](const Tensor* rows) {
+    indexcache_tensor described = describe(rows, {3, 1, 2});
+    if (rows->ne[3] == 1) described.shape[0] = in[kQ]->ne[3], described.strides[0] = 0;  // all share one cache
+    return described;
+  };
+  call.cache.keys = by_stream(keys);
   const bool is_latent = values->data == keys->data && std::equal(keys->nb, keys->nb + 4, values->nb);
-  if (!is_latent) call.values = describe(values, {3, 1, 2});
+  if (!is_latent) call.values = by_stream(values);
   if (in[kSinks]) call.sinks = describe(in[kSinks], {});
   check(indexcache_sparse_attention(on(team), &call));
 }

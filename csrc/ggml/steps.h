@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "cell_order.h"
 #include "layers.h"
 #include "settings.h"
 #include "sight.h"
@@ -43,7 +44,14 @@ class Steps {
   // In place of FLASH_ATTN_EXT. `window` is what each query sees of the layer's window, if it has one.
   void attend(Team& team, const Layer& layer, const std::vector<Sight>* window);
 
+  // A dense layer does these inside its attention node. The first layer puts each query's cells in order, given the
+  // rows of the cache that the batch writes. A Full one lists the best `k`. The last remembers the new cells.
+  void order_cells(const Layer& first, const Layer& last, std::vector<int64_t> written);
+  void select_pooled(Team& team, const Layer& layer, int64_t k);
+  void remember_cells() { order_.finish(); }
+
  private:
+  void select_run(Team& team, const Layer& layer, int64_t stream, int64_t first, int64_t count, int64_t k);
   void attend_with_window(Team& team, const Layer& layer, const std::vector<Sight>& window, indexcache_attention call);
   indexcache_context* on(Team& team);
   void check(indexcache_status status);
@@ -53,6 +61,12 @@ class Steps {
   std::string fault_;
   Lists picks_, cells_;
   std::vector<float> window_out_, window_lse_, picked_lse_;
+
+  // Only for a dense model.
+  CellOrder order_;
+  std::vector<Sight> streams_;
+  std::vector<std::vector<bool>> is_ordered_;  // by stream and query
+  std::vector<float> scores_;
 };
 
 }  // namespace plug_in

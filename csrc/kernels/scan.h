@@ -25,9 +25,16 @@ IC_INLINE void finish_dots(const Heads&, const F (&dots)[R][V], int64_t first, c
     IC_UNROLL for (int v = 0; v < V; ++v) store(out.rows + r * out.stride + first + v * kLanes, dots[r][v]);
 }
 
-// `kSplit` is for bf16 keys that are multiplied in fp32: a stored word is then two operands.
-template <class Operand, bool kSplit, int R, class Out>
+// The low and the high elements of words of bf16 or fp16.
+template <Dtype kStored>
+IC_INLINE TwoVectors split_words(U words) {
+  if constexpr (kStored == Dtype::bf16) return {(F)(words << 16), (F)(words & 0xffff0000)};
+  return {widen_f16(__builtin_convertvector(words, Halves)), widen_f16(__builtin_convertvector(words >> 16, Halves))};
+}
+
+template <class Operand, Dtype kStored, int R, class Out>
 void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Out& out) {
+  constexpr bool kSplit = kStored != Operand::kDtype;  // a stored word is then two operands
   constexpr int V = 2;  // two sets of sums hide a multiply-add's latency
   constexpr int64_t kKeys = V * kLanes;
   const int64_t bytes = ahead.bytes, padded = heads.padded;
@@ -61,10 +68,12 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Out& out
         F columns[4];
         load_columns([&](int lane) { return keys[first + v * kLanes + lane].data + at; }, columns);
         IC_UNROLL for (int i = 0; i < 4; ++i) {
-          if constexpr (kSplit)
-            multiply((F)((U)columns[i] << 16), 2 * i), multiply((F)((U)columns[i] & 0xffff0000), 2 * i + 1);
-          else
+          if constexpr (kSplit) {
+            const TwoVectors pair = split_words<kStored>((U)columns[i]);
+            multiply(pair.first, 2 * i), multiply(pair.second, 2 * i + 1);
+          } else {
             multiply(columns[i], i);
+          }
         }
       }
     }
@@ -75,9 +84,11 @@ void scan_keys(const Heads& heads, const Key* keys, Ahead& ahead, const Out& out
 template <class Operand, class Out>
 void scan(const Heads& heads, Dtype dtype, const Key* keys, Ahead& ahead, const Out& out) {
   with_constant<kMaxScanHeads>(heads.per_query, [&](auto rows) {
-    if constexpr (Operand::kPerWord == 1)
-      if (dtype == Dtype::bf16) return scan_keys<Operand, true, rows.value>(heads, keys, ahead, out);
-    scan_keys<Operand, false, rows.value>(heads, keys, ahead, out);
+    if constexpr (Operand::kPerWord == 1) {
+      if (dtype == Dtype::bf16) return scan_keys<Operand, Dtype::bf16, rows.value>(heads, keys, ahead, out);
+      if (dtype == Dtype::f16) return scan_keys<Operand, Dtype::f16, rows.value>(heads, keys, ahead, out);
+    }
+    scan_keys<Operand, Operand::kDtype, rows.value>(heads, keys, ahead, out);
   });
 }
 

@@ -27,7 +27,8 @@ STREAMS = 4  # of the residual, in the two models with hyper-connections
 
 def write(path, architecture, layers=1, keys=None, without=(), **options):
     """A model with so many sparse layers, and none of the tensors whose names start with one of `without`."""
-    build = {"deepseek4": _deepseek4, "qwen4exp": _qwen4, "llama": _llama}.get(architecture, random_gguf.latent_model)
+    builders = {"deepseek4": _deepseek4, "qwen4exp": _qwen4, "llama": _llama, "gpt-oss": _gpt_oss}
+    build = builders.get(architecture, random_gguf.latent_model)
     own_keys, shapes = build(SIZES, layers)
     shapes = {name: shape for name, shape in shapes.items() if not name.startswith(tuple(without))}
     return random_gguf.write(path, architecture, own_keys | (keys or {}), shapes, quantized=False, **options)
@@ -154,6 +155,18 @@ def _qwen4(sizes, layers):
 
 def _llama(sizes, layers):
     return random_gguf.dense_model(layers, sizes.width, heads=6, groups=2, head_dim=32, mlp=sizes.mlp)
+
+
+def _gpt_oss(sizes, layers):
+    """It has sinks, and a sliding layer comes before each of the others."""
+    keys, shapes = _llama(sizes, 2 * layers)
+    keys |= {"attention.sliding_window": 40, "expert_feed_forward_length": sizes.mlp}
+    keys |= {"expert_count": sizes.experts, "expert_used_count": sizes.used}
+    layer = {name: shape for name, shape in expert_shapes(sizes).items() if "shexp" not in name}
+    layer |= {name.replace("weight", "bias"): shape[:-1] for name, shape in layer.items()}
+    layer |= {"post_attention_norm.weight": (sizes.width,), "attn_sinks.weight": (6,)}
+    layer |= {"attn_output.bias": (sizes.width,)}
+    return keys, {name: shape for name, shape in shapes.items() if "ffn" not in name} | in_layers([layer] * 2 * layers)
 
 
 def _weights(shapes):

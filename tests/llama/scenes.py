@@ -12,7 +12,7 @@ import numpy as np
 from indexcache.bench.models.llama_context import GgufContext
 from indexcache.bench.models.random_gguf import VOCABULARY
 
-CACHE_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 
 
 def tokens(count, seed=0):

@@ -95,7 +95,9 @@ def test_the_sanitiser_sees_an_overrun(start, monkeypatch, capfd):
     assert "heap-buffer-overflow" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(("architecture", "cache"), [("glm-dsa", "q8_0"), ("deepseek4", "bf16"), ("qwen4exp", "f16")])
+@pytest.mark.parametrize(
+    ("architecture", "cache"), [("glm-dsa", "q8_0"), ("deepseek4", "bf16"), ("qwen4exp", "f16"), ("gpt-oss", "f16")]
+)
 def test_the_sanitised_plug_in_runs_in_llama_cpp(build_folder, tmp_path, architecture, cache):
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name={x}.so"], text=True) for x in ("libasan", "libstdc++")
@@ -106,8 +108,11 @@ def test_the_sanitised_plug_in_runs_in_llama_cpp(build_folder, tmp_path, archite
         ),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves much behind
         "INDEXCACHE_LLAMA_PATTERN": "FS",
+        "INDEXCACHE_LLAMA_TOP_K": "24",
     }
     model = ggufs.write(tmp_path / f"{architecture}.gguf", architecture, 2)
     command = [sys.executable, HERE.parent / "llama/scenes.py", model, cache]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "indexcache: serving 2 of 2 sparse layers on the CPU, pattern FS\n")
+    kind = "dense" if architecture == "gpt-oss" else "sparse"
+    serving = f"indexcache: serving 2 of 2 {kind} layers on the CPU, pattern FS, k=24\n"
+    assert (done.returncode, done.stderr) == (0, serving)

@@ -16,7 +16,7 @@ _OPS = ("machine", "select", "topk", "attention", "context")
 _MODELS = ("glm-5", "v4-flash", "sharing")
 _IN_VLLM = ("vllm", "vllm-smollm2")
 # The function in indexcache.bench that yields each part's results. Parts that are not named above run only on request,
-# since they download the demo's model, take many minutes or need another engine.
+# since they download a model, take many minutes or need another engine.
 _PARTS = {
     "machine": "kernels.ceilings:machine",
     "select": "kernels.forward_passes:select",
@@ -29,6 +29,7 @@ _PARTS = {
     "sharing": "models.long_cache:sharing",
     "decode": "models.long_cache:decode",
     "smollm2": "models.dense_prompts:smollm2",
+    "granite": "models.dense_prompts:granite",
     "qwen3": "models.dense_prompts:qwen3",
     "qwen-next": "models.against_stock:qwen_next",
     "recall": "kernels.quantized_selection:recall",
@@ -36,6 +37,8 @@ _PARTS = {
     "backward": "kernels.backward_passes:backward",
     "training": "models.against_stock:training",
     "llama-cpp": "models.in_llama_cpp:glm5",
+    "llama-cpp-smollm2": "models.dense_in_llama_cpp:smollm2",
+    "llama-cpp-granite": "models.dense_in_llama_cpp:granite",
     "vllm": "models.in_vllm:glm5",
     "vllm-smollm2": "models.in_vllm:smollm2",
 }

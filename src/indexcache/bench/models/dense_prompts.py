@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,19 +17,49 @@ from indexcache.checkpoint import pretrained
 from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
 
 
+class RealModel(NamedTuple):
+    title: str
+    name: str
+    pattern: Pattern
+    top_k: int
+
+    def load(self, dtype: torch.dtype) -> tuple[Any, Tensor]:
+        """The model, and the sample text's tokens [1,S]."""
+        model = pretrained.load_model(self.name, dtype)
+        tokenizer = pretrained.load_tokenizer(self.name, model.config)
+        return model, torch.tensor([tokenizer(sample_text(), verbose=False).input_ids])
+
+    def shape(self, length: int) -> str:
+        return _shape(length, self.pattern, self.top_k)
+
+
+SMOLLM2 = RealModel(SMOLLM2_WORK, DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K)
+GRANITE = RealModel("Granite 4.0 350M", "ibm-granite/granite-4.0-350m", Pattern("FSFSSFSSSSSSSFSFSSSSFSFSSSSS"), 1024)
+
+
 def smollm2(setting: Setting) -> Iterator[Result]:
-    if setting.quick:
-        return _random_layers(setting, SMOLLM2_WORK, [32, 96])
-    model = pretrained.load_model(DEMO_MODEL, setting.dtype).to(setting.device)
-    tokenizer = pretrained.load_tokenizer(DEMO_MODEL, model.config)
-    tokens = torch.tensor([tokenizer(sample_text(), verbose=False).input_ids], device=setting.device)
-    lengths = [setting.tokens] if setting.tokens else [256, 512, 1024, 2048, 4096, 8000]
-    return _compare(setting, SMOLLM2_WORK, model, DEMO_PATTERN, DEMO_TOP_K, [tokens[:, :length] for length in lengths])
+    return _real(setting, SMOLLM2, [256, 512, 1024, 2048, 4096, 8000])
+
+
+def granite(setting: Setting) -> Iterator[Result]:
+    return _real(setting, GRANITE, [1024, 32000])
 
 
 def qwen3(setting: Setting) -> Iterator[Result]:
     length = 96 if setting.quick else setting.tokens or 32768
     return _random_layers(setting, "four layers of Qwen3-0.6B's shape", [length])
+
+
+def _real(setting: Setting, real: RealModel, lengths: list[int]) -> Iterator[Result]:
+    if setting.quick:
+        return _random_layers(setting, real.title, [32, 96])
+    model, tokens = (x.to(setting.device) for x in real.load(setting.dtype))
+    prompts = [tokens[:, :length] for length in ([setting.tokens] if setting.tokens else lengths)]
+    return _compare(setting, real.title, model, real.pattern, real.top_k, prompts)
+
+
+def _shape(length: int, pattern: Pattern, top_k: int) -> str:
+    return f"{length} tokens, {str(pattern).count('F')} of {len(pattern)} Full, k={top_k}"
 
 
 def _random_layers(setting: Setting, work: str, lengths: list[int]) -> Iterator[Result]:
@@ -54,7 +84,7 @@ def _compare(
 
     for prompt in prompts:
         length, readers = prompt.shape[1], {name: partial(read, name) for name in (OURS, STOCK)}
-        shape = f"{length} tokens, {str(pattern).count('F')} of {len(pattern)} Full, k={top_k}"
+        shape = _shape(length, pattern, top_k)
         for reader in readers.values():
             reader(setting.warm_up_part(prompt))
         seconds = setting.race(readers, [prompt], Turns(min(5, math.ceil(4096 / length))))

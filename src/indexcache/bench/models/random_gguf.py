@@ -138,21 +138,32 @@ def write(
     path: Path, architecture: str, keys: Mapping[str, Any], shapes: Shapes, quantized: bool, **options: Any
 ) -> Path:
     """Matrices are Q8_0 or fp32. `options` are GGUFWriter's."""
-    writer, generator = gguf.GGUFWriter(path, architecture, **options), np.random.default_rng(0)
+    generator = np.random.default_rng(0)
+
+    def tensor(name: str, shape: tuple[int, ...]) -> Any:
+        spread = 1.0 if name == "token_embd.weight" else shape[-1] ** -0.5
+        if name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        if quantized and len(shape) > 1 and not name.endswith(("gate_inp.weight", "indexer.proj.weight")):
+            return _q8_0(generator, shape, spread)
+        return generator.normal(0, spread, shape).astype(np.float32)
+
+    tensors = {name: tensor(name, shape) for name, shape in shapes.items()}
+    return write_tensors(path, architecture, keys, tensors, **options)
+
+
+def write_tensors(
+    path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Any], **options: Any
+) -> Path:
+    """Arrays of bytes are Q8_0. The model has no tokenizer."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_tokenizer_model("no_vocab")
     kinds = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32}
     for key, value in {"vocab_size": VOCABULARY, **keys}.items():
         name = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
         writer.add_key_value(name, value, kinds.get(type(value)) or gguf.GGUFValueType.get_type(value))
-
-    for name, shape in shapes.items():
-        spread = 1.0 if name == "token_embd.weight" else shape[-1] ** -0.5
-        if name.endswith("norm.weight"):
-            writer.add_tensor(name, np.ones(shape, np.float32))
-        elif quantized and len(shape) > 1 and not name.endswith(("gate_inp.weight", "indexer.proj.weight")):
-            writer.add_tensor(name, _q8_0(generator, shape, spread), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
-        else:
-            writer.add_tensor(name, generator.normal(0, spread, shape).astype(np.float32))
+    for name, array in tensors.items():
+        writer.add_tensor(name, array, raw_dtype=gguf.GGMLQuantizationType.Q8_0 if array.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
