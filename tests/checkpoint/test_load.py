@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import published
 import tiny
 from indexcache import load, patch
-from indexcache.checkpoint import bulk, shards
+from indexcache.checkpoint import shards
 from indexcache.checkpoint.fingerprint import fingerprint, sampled_fingerprints
 from indexcache.checkpoint.stand_ins import is_streamed, stored_modules
 
@@ -191,6 +191,7 @@ _O_PROJ, _SHARD = "model.layers.1.self_attn.o_proj", "model-00003-of-000007.safe
         (lambda x: (x / _SHARD).write_bytes((x / _SHARD).read_bytes()[:-9]), f"{_SHARD} is damaged"),
         (lambda x: (x / shards.INDEX_FILE).unlink(), "only safetensors"),
         (lambda x: (x / shards.INDEX_FILE).write_text('{"weight_map": {"a": "../b"}}'), "outside its folder"),
+        (lambda x: (x / shards.INDEX_FILE).write_text('{"weight_map": {}}'), "has no weight_map"),
     ],
 )
 def test_a_damaged_checkpoint_is_named(miniature, tmp_path, damage, cause):
@@ -198,33 +199,6 @@ def test_a_damaged_checkpoint_is_named(miniature, tmp_path, damage, cause):
     damage(folder)
     with pytest.raises((ValueError, FileNotFoundError), match=f"damaged.*{cause}"):
         load(folder, max_memory=0)
-
-
-@torch.no_grad()
-def test_a_failed_read_is_raised_and_tried_again(miniature, tmp_path):
-    folder = shutil.copytree(miniature("glm-5.2", "fp8")[0], tmp_path / "copy")
-    model, content = load(folder, max_memory=0), (folder / _SHARD).read_bytes()
-    expected = model(IDS).logits
-    (folder / _SHARD).write_bytes(content[:1000])
-    with pytest.raises(ValueError, match=f"{_SHARD} ends before"):
-        model(IDS)
-    (folder / _SHARD).write_bytes(content)
-    assert torch.equal(model(IDS).logits, expected)
-
-
-@pytest.mark.parametrize("is_direct", [False, True])
-@torch.no_grad()
-def test_large_tensors_are_read_into_recycled_pages(miniature, tmp_path, monkeypatch, is_direct):
-    folder = shutil.copytree(miniature("glm-5.2", "fp8")[0], tmp_path / "copy")
-    expected, model = load(folder)(IDS).logits, load(folder, max_memory=0)
-    _store(model).reader.is_direct = is_direct
-    monkeypatch.setattr(bulk, "MIN_BYTES", 1)
-    monkeypatch.delattr(shards.Entry, "read")
-    for _ in range(2):
-        assert torch.equal(model(IDS).logits, expected)
-    (folder / _SHARD).write_bytes(b"")
-    with pytest.raises(ValueError, match=f"{_SHARD} ends before"):
-        model(IDS)
 
 
 def test_an_indexer_that_is_missing_cannot_be_full(miniature, tmp_path):

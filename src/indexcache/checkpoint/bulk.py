@@ -1,12 +1,11 @@
 """Reading large tensors over and over, while taking as little as possible from the cores that compute."""
 
-import contextlib
+import errno
 import io
 import mmap
 import os
 import queue
 import weakref
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -32,20 +31,14 @@ class BulkReader:
         if entry.nbytes < MIN_BYTES or lead % entry.dtype.itemsize:
             return entry.read()
         pages = self._lend((entry.nbytes // _PAGE + 2) * _PAGE, recycle)
-        with self._open(entry.path) as file:
-            file.seek(entry.offset - lead)
-            done = 0
-            while done < lead + entry.nbytes:
-                if not (count := file.readinto(pages[done:].data)):
-                    raise entry.cut_short()
-                done += count
+        try:
+            _fill(pages, entry, os.O_DIRECT if self.is_direct else 0)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                raise
+            self.is_direct = False  # a file system without direct reads may refuse the open, or only the read
+            _fill(pages, entry, 0)
         return torch.from_numpy(pages)[lead : lead + entry.nbytes].view(entry.dtype).view(entry.shape)
-
-    def _open(self, path: Path) -> io.FileIO:
-        if self.is_direct:
-            with contextlib.suppress(OSError):  # some file systems have no direct reads
-                return io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
-        return io.FileIO(path)
 
     def _lend(self, size: int, recycle: bool) -> np.ndarray:
         free = self._free.setdefault(size, queue.SimpleQueue())
@@ -57,3 +50,15 @@ class BulkReader:
         if recycle:
             weakref.finalize(pages, free.put, memory)  # once no tensor refers to it
         return pages
+
+
+def _fill(pages: np.ndarray, entry: Entry, flags: int) -> None:
+    """From the start of the page in which the tensor begins."""
+    lead, done = entry.offset % _PAGE, 0
+    with io.FileIO(entry.path, opener=lambda path, mode: os.open(path, mode | flags)) as file:
+        file.seek(entry.offset - lead)
+        while done < lead + entry.nbytes:
+            if not (count := file.readinto(pages[done:].data)):
+                raise entry.cut_short()
+            done += count
+        entry.require_unchanged(file)

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 
+Stamp = tuple[int, int]  # a file's size and the time of its last change
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -33,6 +37,7 @@ class Entry:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    stamp: Stamp | None = field(default=None, kw_only=True)  # when its header was read
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +57,11 @@ class Entry:
     def cut_short(self) -> ValueError:
         return ValueError(f"{self.path} ends before {self.name} does; it has changed since it was opened")
 
+    def require_unchanged(self, file: IO[bytes]) -> None:
+        """Call it after the read, so that a write during the read shows too."""
+        if self.stamp not in (None, _stamp_of(file)):
+            raise ValueError(f"{self.path} has changed since it was opened; load the model again")
+
     def _read(self, offsets: list[int], size: int) -> Tensor:
         pieces = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
@@ -59,6 +69,7 @@ class Entry:
                 file.seek(offset)
                 if file.readinto(piece) != size:
                     raise self.cut_short()
+            self.require_unchanged(file)
         return pieces.flatten().view(self.dtype)
 
 
@@ -81,7 +92,7 @@ def read_weight_map(folder: Path) -> dict[str, str]:
     if not index.is_file():
         raise FileNotFoundError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; only safetensors are loaded")
     listed = read_json_object(index).get("weight_map")
-    if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
+    if not listed or not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
         raise ValueError(f"{index} has no weight_map from tensors to files")
     for file in set(listed.values()):
         if Path(file).is_absolute() or ".." in Path(file).parts:
@@ -124,7 +135,7 @@ def _read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or incomplete ({error})") from None
     with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
+        stamp, size = _stamp_of(file), int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     metadata, entries = header.pop(_METADATA, None), {}
     for name, fields in header.items():
@@ -133,5 +144,12 @@ def _read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
         shape = fields["shape"]
         if fields["dtype"] == "F4":  # torch counts pairs
             shape[-1] //= 2
-        entries[name] = Entry(name, path, 8 + size + fields["data_offsets"][0], _DTYPES[fields["dtype"]], tuple(shape))
+        offset = 8 + size + fields["data_offsets"][0]
+        entries[name] = Entry(name, path, offset, _DTYPES[fields["dtype"]], tuple(shape), stamp=stamp)
     return entries, metadata
+
+
+def _stamp_of(file: IO[bytes]) -> Stamp:
+    """The inode is no part of it, since some network file systems renumber them."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns

@@ -1,7 +1,9 @@
 """Weights that a model holds as they are stored: in memory, or in their shards until they are needed."""
 
 import collections
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -12,6 +14,8 @@ from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
+
+_STORES: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Store:
@@ -31,6 +35,11 @@ class Store:
         self.bytes_read = 0  # since loading
         self._blocks = [[weight for weight in block if weight not in resident] for block in blocks]
         self._resident = resident
+        self.start_afresh()
+        _STORES.add(self)
+
+    def start_afresh(self) -> None:
+        """A forked process has none of its parent's threads, so it would wait for ever for their reads and locks."""
         self._block: int | None = None
         self._held: dict[StoredWeight, Future[Weight]] = {}
         self._lock = threading.RLock()
@@ -104,3 +113,12 @@ class Store:
             with self._lock:  # the next pass tries again
                 self._block, self._held = None, {}
             raise
+
+
+def _after_fork() -> None:
+    for store in _STORES:
+        store.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
