@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -89,10 +89,10 @@ def require_writable_file(path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def require_new_folder(path: str | os.PathLike[str]) -> Path:
+def require_new_folder(path: str | os.PathLike[str], may_stay: Callable[[Path], bool] | None = None) -> Path:
     """Raises unless `new_folder` can write there, and leaves nothing behind. Returns the path with `~` expanded."""
     path = user_path(path)
-    _require_vacant(path)
+    _require_vacant(path, may_stay)
     _try_writing(path.resolve(), path)
     return path
 
@@ -114,23 +114,25 @@ def replaced_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+def new_folder(path: str | os.PathLike[str], may_stay: Callable[[Path], bool] | None = None) -> Iterator[Path]:
     """Yields a scratch folder whose files become those of `path` when the block succeeds.
 
     `path` must be absent or empty. One that exists is filled, not replaced: it may be a mount point, or a shell's.
+    It may hold entries of which `may_stay` is true, and these are kept in place of new ones with the same names.
     """
-    path = require_new_folder(path)
+    path = require_new_folder(path, may_stay)
     target = path.resolve()
     scratch = _scratch(target if target.exists() else target.parent, target.name)
     with _errors_naming(path, scratch):
         try:
             scratch.mkdir(parents=True)
             yield scratch
-            _require_vacant(path)  # something may have appeared there meanwhile
+            _require_vacant(path, may_stay)  # something may have appeared there meanwhile
             if target.exists():
                 # Without its config, a folder that a kill left half filled is not taken for a model.
                 for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == "config.json"):
-                    entry.rename(target / entry.name)
+                    if not (target / entry.name).exists():
+                        entry.rename(target / entry.name)
             else:
                 scratch.rename(target)
         finally:
@@ -148,8 +150,10 @@ def _require_replaceable(path: Path) -> None:
         raise PermissionError(f"{path} is read-only, so it is not replaced")
 
 
-def _require_vacant(path: Path) -> None:
+def _require_vacant(path: Path, may_stay: Callable[[Path], bool] | None) -> None:
     def is_content(entry: Path) -> bool:
+        if may_stay and may_stay(entry):
+            return False
         # A newly made file system has a lost+found, and a killed run leaves its scratch folder.
         return entry.name != "lost+found" and not _SCRATCH_NAME.fullmatch(entry.name)
 
