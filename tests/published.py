@@ -1,6 +1,6 @@
 """Miniatures of the published checkpoints, written from their tensor names and config keys, with dequantised twins.
 
-Nothing here goes through `save_pretrained`, or through our own readers.
+Nothing here goes through our own readers, and only `write_as_saved` through `save_pretrained`.
 """
 
 import json
@@ -100,6 +100,15 @@ CONFIGS = {
     },
 }
 _NEVER_QUANTISED = re.compile(r"embed|head\.|\.gate\.|weights_proj|eh_proj|compressor\.")
+NVIDIA_SCHEMES = ["modelopt-file", "modelopt", "modelopt-mixed", "fp8+nvfp4"]
+# What the mixed miniature makes of each module whose name holds the key. The first that matches counts.
+_MIXED = {
+    ".experts.": "NVFP4",
+    "shared_experts": "MXFP8",
+    "o_proj": "FP8_PER_CHANNEL_PER_TOKEN",
+    "q_b_proj": "FP8_PB_WO",
+    "": "FP8",
+}
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -108,17 +117,43 @@ def write(folder, model, scheme, block=16, **overrides):
     config = CONFIGS[model] | overrides
     torch.manual_seed(0)
     tensors = _v4_tensors(config) if model == "v4" else _latent_tensors(config)
-    stored, twin = {}, {}
+    return _write(folder, tensors, config, scheme, block)
+
+
+def write_as_saved(folder, model, scheme):
+    """For a family whose published names are those that transformers saves."""
+    model.save_pretrained(folder / "saved")
+    config = json.loads((folder / "saved/config.json").read_text())
+    return _write(folder, read(folder / "saved"), config, scheme, block=16)
+
+
+def _write(folder, tensors, config, scheme, block):
+    stored, twin, algorithms = {}, {}, {}
     for name, tensor in tensors.items():
         parts, twin[name] = {"weight": tensor}, tensor
         if scheme != "bf16" and tensor.dim() == 2 and name.endswith(".weight") and not _NEVER_QUANTISED.search(name):
-            parts, twin[name] = _quantise(tensor.float(), scheme, block, is_expert=".experts." in name)
+            if algorithm := _modelopt_algorithm(name, scheme):
+                parts, twin[name] = _as_modelopt(tensor.float(), algorithm)
+                algorithms[name.removesuffix(".weight")] = algorithm
+            elif not scheme.startswith("modelopt"):
+                parts, twin[name] = _quantise(tensor.float(), scheme, block, is_expert=".experts." in name)
+        elif scheme == "fp8" and (table := re.fullmatch(r"(.*ngram_embedding)\.shard_\d+\.weight", name)):
+            scale = stored[f"{table[1]}.weight_scale"] = torch.tensor([0.003]).bfloat16()
+            parts["weight"] = (tensor / scale).to(torch.float8_e4m3fn)
+            twin[name] = parts["weight"].float() * scale
         stem = name.removesuffix("weight")
         stored |= {name if role == "weight" else stem + role: part for role, part in parts.items()}
+    if scheme.startswith("modelopt"):
+        stored |= {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(1.0) for x in "kv"}
 
-    keys = {} if scheme == "bf16" else {"quantization_config": _quantization_config(scheme, block)}
+    keys, file = _quantization_config(scheme, block), None
+    if scheme in NVIDIA_SCHEMES:
+        keys, file = _modelopt_configs(scheme, block, algorithms)
     twin = {name: x.float() if x.is_floating_point() else x for name, x in twin.items()}
-    return _save(folder / scheme, stored, config | keys), _save(folder / "twin", twin, config)
+    _save(folder / scheme, stored, config | ({"quantization_config": keys} if keys else {}))
+    if file:
+        (folder / scheme / "hf_quant_config.json").write_text(json.dumps(file))
+    return folder / scheme, _save(folder / "twin", twin, config)
 
 
 def read(folder):
@@ -269,13 +304,61 @@ def _fp4(scaled):
     return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), _FP4_VALUES[codes]
 
 
+def _modelopt_algorithm(name, scheme):
+    if scheme == "modelopt-mixed":
+        return next(algorithm for word, algorithm in _MIXED.items() if word in name)
+    quantised = {"modelopt-file": r"\.mlp\.|o_proj", "modelopt": r"\.experts\.", "fp8+nvfp4": r"^(?!mtp).*\.experts\."}
+    return "NVFP4" if scheme in quantised and re.search(quantised[scheme], name) else None
+
+
+def _as_modelopt(weight, algorithm):
+    """As `_quantise`."""
+    rows, columns = weight.shape
+    if algorithm == "NVFP4":
+        overall = weight.abs().max() / (448 * 6)
+        scales = (_block_maxima(weight, 1, 16) / 6 / overall).clamp(max=448).to(torch.float8_e4m3fn)
+        codes, values = _fp4(weight / (factors := _spread(scales.float() * overall, weight, 1, 16)))
+        parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": overall}
+        return parts | {"input_scale": torch.tensor(0.01)}, values * factors
+    if algorithm == "MXFP8":
+        exponents = (_block_maxima(weight, 1, 32) / 448).log2().ceil()
+        scales, factors = (exponents + 127).to(torch.uint8), _spread(exponents.exp2(), weight, 1, 32)
+    elif algorithm == "FP8_PB_WO":
+        maxima = _block_maxima(weight, 128, 128) / 448
+        scales, factors = maxima[:, None, :, None], _spread(maxima, weight, 128, 128)
+    else:
+        scales = (weight.abs().max() if algorithm == "FP8" else weight.abs().amax(1)) / 448
+        factors = scales.reshape(-1, 1).expand(rows, columns)
+    codes = (weight / factors).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * factors
+
+
+def _modelopt_configs(scheme, block, algorithms):
+    """The `quantization_config`, if there is one, and hf_quant_config.json."""
+    producer, excluded = {"name": "modelopt", "version": "0.46.0"}, ["lm_head", "model.layers.*.self_attn.indexer*"]
+    stated = {"quant_algo": "NVFP4", "group_size": 16}
+    if scheme == "modelopt":
+        excluded += ["model.layers.0*", "*.self_attn*", "*.shared_experts*"]
+    elif scheme != "modelopt-file":
+        layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+        stated, excluded = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}, ["lm_head"]
+    file = {"producer": producer, "quantization": stated | {"kv_cache_quant_algo": None, "exclude_modules": excluded}}
+    keys = stated | {"ignore": excluded, "producer": producer, "quant_method": "modelopt"}
+    if scheme == "fp8+nvfp4":
+        keys |= _quantization_config("fp8+fp4", block) | {"moe_quant_algo": "NVFP4", "group_size": 16}
+    return None if scheme == "modelopt-file" else keys, file
+
+
 def _quantise(weight, scheme, block, is_expert):
     """Its tensors by their suffix, and the values that they stand for."""
-    if scheme == "fp8+fp4" and is_expert:
+    if scheme == "mxfp8":
+        parts, values = _as_modelopt(weight, "MXFP8")
+        return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"]}, values
+    if scheme in ("fp8+fp4", "fp8+nvfp4") and is_expert:
         scales = (_block_maxima(weight, 1, 32) / 6).log2().ceil().exp2()
         codes, values = _fp4(weight / (factors := _spread(scales, weight, 1, 32)))
         return {"weight": codes.view(torch.int8), "scale": scales.to(torch.float8_e8m0fnu)}, values * factors
-    if scheme in ("fp8", "fp8+fp4"):
+    if scheme.startswith("fp8"):
         scales = _block_maxima(weight, block, block) / 448
         scales = scales if scheme == "fp8" else scales.log2().ceil().exp2().to(torch.float8_e8m0fnu)
         codes = (weight / (factors := _spread(scales, weight, block, block))).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -304,6 +387,10 @@ def _quantise(weight, scheme, block, is_expert):
 
 
 def _quantization_config(scheme, block):
+    if scheme == "bf16":
+        return None
+    if scheme == "mxfp8":
+        return {"quant_method": "mxfp8", "weight_block_size": [1, 32], "ignored_layers": ["lm_head"]}
     if scheme in ("fp8", "fp8+fp4"):
         keys = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [block] * 2}
         return keys | {"scale_fmt": "ue8m0"} if scheme == "fp8+fp4" else keys

@@ -18,6 +18,7 @@ IDS = tiny.make_tokens()
 LATENT_SCHEMES = ["bf16", "fp8", "w4a16", "w8a8", "nvfp4"]
 PUBLISHED = [(model, scheme) for model in ("v3.2", "glm-5.2") for scheme in LATENT_SCHEMES]
 PUBLISHED += [("v4", "fp8+fp4"), ("v4", "bf16"), ("glm-5.2", "w4a16-asymmetric")]
+PUBLISHED += [("v3.2", "modelopt-file"), ("glm-5.2", "modelopt"), ("glm-5.2", "modelopt-mixed"), ("v4", "fp8+nvfp4")]
 
 
 def _stock(folder, dtype=torch.float32):
@@ -147,7 +148,13 @@ def _edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("scheme", "change", "name"),
     [
-        ("fp8", {"quant_method": "gptq"}, "gptq"),
+        ("fp8", {"quant_method": "gptq"}, "not 'gptq'. Load this model with transformers.* then call indexcache.patch"),
+        ("fp8", {"moe_quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("modelopt", {"group_size": 32}, "group_size of 16"),
+        ("modelopt", {"ignore": "lm_head"}, "list of names"),
+        ("modelopt", {"quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        ("modelopt-mixed", {"quantized_layers": {"lm_head": {"quant_algo": "W4A16_AWQ"}}}, "W4A16_AWQ"),
         ("fp8", {"fmt": "e5m2"}, "e5m2"),
         ("fp8", {"weight_block_size": [0]}, "weight_block_size"),
         ("w4a16", {"format": "marlin-24"}, "marlin-24"),

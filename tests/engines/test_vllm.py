@@ -15,7 +15,8 @@ pytestmark = pytest.mark.vllm
 
 VLLM_LAYERS = {"INDEXCACHE_VLLM_LAYERS": "vllm"}
 GROUPED_ROUTER = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
-SCHEMES = served.QUANTISED | {"w4a16-asymmetric": "glm-5.2", "nvfp4": "v3.2"}
+SCHEMES = served.QUANTISED | {"w4a16-asymmetric": "glm-5.2", "nvfp4": "v3.2", "mxfp8": "v3.2"}
+SCHEMES |= dict.fromkeys(published.NVIDIA_SCHEMES, "glm-5.2")
 LACKING = {
     "layers.1.self_attn.indexer.wk.": "cannot be Full: the checkpoint lacks model.layers.1.self_attn.indexer.wk",
     "layers.0.self_attn.indexer.wk.weight_scale": "indexer.wk.weight as torch.int8, but no scales",

@@ -19,6 +19,8 @@ ONE_LAYER = {"num_hidden_layers": 1, "n_routed_experts": 1}
 def _checkpoint(folder, scheme):
     stored, twin = published.write(folder, "v3.2", scheme, **ONE_LAYER)
     keys = json.loads((stored / "config.json").read_text()).get("quantization_config")
+    if scheme == "modelopt-file":  # as vLLM hands it over
+        keys = json.loads((stored / "hf_quant_config.json").read_text()) | {"quant_method": "modelopt_fp4"}
     context = Context(scheme_of(keys), Path("miniature"), torch.float32, torch.device("cpu"))
     return context, published.read(stored), published.read(twin)
 
@@ -32,7 +34,9 @@ def _loaded(context, tensors, name, shape, split):
     return module
 
 
-@pytest.mark.parametrize("scheme", ["bf16", "fp8", "w8a8", "w4a16", "w4a16-asymmetric", "nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["bf16", "fp8", "w8a8", "w4a16", "w4a16-asymmetric", "nvfp4", "modelopt-file", "modelopt-mixed", "mxfp8"]
+)
 def test_each_rank_has_exactly_its_part_of_the_matrix(scheme, tmp_path):
     context, stored, twin = _checkpoint(tmp_path, scheme)
     # The second of two ranks starts inside a block of q_b_proj, and so does every other of eight in o_proj.

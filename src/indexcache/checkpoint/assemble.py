@@ -6,7 +6,6 @@ or do not fit, and transformers then loads the rest as it would have.
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from indexcache.checkpoint import budget
+from indexcache.checkpoint import accounting, budget
+from indexcache.checkpoint.accounting import Sources
 from indexcache.checkpoint.budget import Kind, Need
 from indexcache.checkpoint.bulk import BulkReader
 from indexcache.checkpoint.names import Place, find_places
+from indexcache.checkpoint.schemes import is_of_activations
 from indexcache.checkpoint.stand_ins import StoredEmbedding, StoredExperts, StoredGroupedLinear, StoredLinear
 from indexcache.checkpoint.store import Store
 from indexcache.checkpoint.stored_weights import StoredWeight, on_device
 from indexcache.progress import bar
-
-Sources = dict[str, list[tuple[Place, StoredWeight]]]  # by the model's name for what they make up
 
 _EXPERT_PARAMETERS = ["gate_up_proj", "down_proj"]
 _LAYER = re.compile(r".*?\blayers\.\d+")
@@ -37,7 +36,7 @@ class _Candidate:
     stock: Any
     kind: Kind
     dtype: torch.dtype
-    matrices: list[list[StoredWeight]]  # of each expert; another module is like one expert with one matrix
+    matrices: list[list[StoredWeight]]  # of each expert; another module is like one expert, with its matrix in parts
     block: int = 0
 
     @property
@@ -68,8 +67,10 @@ def assemble(
 ) -> set[str]:
     """Fills a model that is on the meta device. Returns the names of the weights that the checkpoint lacks."""
     places = find_places(model, weights)
-    sources = _checked_sources(model, places, weights)
-    candidates = _find_candidates(model, sources, dtype)
+    weights = {name: x for name, x in weights.items() if name in places or not is_of_activations(name)}
+    accounting.require_none_missing(model, places, model.name_or_path)
+    accounting.require_none_left_over(model, places, weights, model.name_or_path)
+    candidates = _find_candidates(model, accounting.find_sources(model, places, weights), dtype)
     needs = [candidate.need for candidate in candidates]
     resident, holds_experts = budget.divide(max_memory, fixed_bytes(model, [x.stock for x in candidates]), needs)
 
@@ -78,7 +79,10 @@ def assemble(
     streamed = [x for x in candidates if x.weights[0] in tied]
     kept = [x for x in candidates if x.is_quantized and x.weights[0] not in tied]
     replaced = _put_in_stand_ins(model, streamed, kept, device, holds_experts)
-    rest = {name: _Unread(weights[name]) for name, place in places.items() if place.target not in replaced}
+    # transformers reads none of those that have no place, and reports the ones that it does not expect.
+    rest = {
+        name: _Unread(x) for name, x in weights.items() if name not in places or places[name].target not in replaced
+    }
     return _load_rest(model, rest, dtype, device)
 
 
@@ -88,29 +92,6 @@ def fixed_bytes(model: nn.Module, streamable: list[nn.Module]) -> int:
     return sum(4 * weight.numel() for weight in model.parameters() if id(weight) not in matrices)
 
 
-def _checked_sources(model: nn.Module, places: Mapping[str, Place], weights: Mapping[str, StoredWeight]) -> Sources:
-    """Raises if a weight has the wrong shape, or if some of a layer's experts are missing."""
-    state, sources = model.state_dict(keep_vars=True), defaultdict(list)
-    for name, place in places.items():
-        weight, target = weights[name], state[place.target]
-        shape = target.shape if place.expert is None else (target.shape[1] // place.parts, target.shape[2])
-        if not place.is_converted and weight.shape != tuple(shape):
-            raise ValueError(
-                f"{weight.main.path} holds {name} as {list(weight.shape)}, but the config makes it {list(shape)}"
-            )
-        sources[place.target].append((place, weight))
-
-    for name, found in sources.items():
-        found.sort(key=lambda pair: pair[0])
-        first, weight = found[0]
-        if first.expert is not None and len(found) != (count := len(state[name]) * first.parts):
-            raise ValueError(f"{weight.main.path.parent} has {len(found)} of the {count} matrices that make up {name}")
-    for name, target in state.items():  # a tied weight is stored once
-        if name not in sources and (twin := next((x for x in sources if state[x] is target), None)):
-            sources[name] = sources[twin]
-    return dict(sources)
-
-
 def _find_candidates(model: Any, sources: Sources, dtype: torch.dtype) -> list[_Candidate]:
     candidates: list[_Candidate] = []
     blocks: dict[str, int] = {}
@@ -118,18 +99,22 @@ def _find_candidates(model: Any, sources: Sources, dtype: torch.dtype) -> list[_
     for name, module in model.named_modules():
         kind = kind_of(name, module)
         targets = [f"{name}.{x}" for x in (_EXPERT_PARAMETERS if kind == Kind.EXPERTS else ["weight"])]
-        if kind is None or not all(x in sources and not sources[x][0][0].is_converted for x in targets):
+        if kind is None or not all(x in sources and _can_stay_stored(sources[x][0][0], kind) for x in targets):
             continue
         if kind == Kind.EXPERTS:
             matrices = _by_expert([sources[target] for target in targets], len(module.down_proj))
         else:
-            matrices = [[sources[targets[0]][0][1]]]
+            matrices = [[weight for _, weight in sources[targets[0]]]]
         own_dtype = next((x for part, x in exceptions.items() if re.search(part, targets[0])), None)
         block = blocks.setdefault(layer[0] if (layer := _LAYER.match(name)) else name, len(blocks))
         candidate = _Candidate(name, module, kind, own_dtype or next(module.parameters()).dtype, matrices, block)
-        if not (kind == Kind.EMBEDDING and candidate.is_quantized):
+        if kind != Kind.EMBEDDING or all(weight.has_separate_rows for weight in candidate.weights):
             candidates.append(candidate)
     return candidates
+
+
+def _can_stay_stored(place: Place, kind: Kind) -> bool:
+    return not place.is_converted or (place.is_joined and kind != Kind.EXPERTS)
 
 
 def kind_of(name: str, module: nn.Module) -> Kind | None:
@@ -180,7 +165,7 @@ def _put_in_stand_ins(
         else:
             linear = StoredGroupedLinear if _is_grouped_linear(stock) else StoredLinear
             stand_in = StoredEmbedding if candidate.kind == Kind.EMBEDDING else linear
-            module = stand_in(stock, candidate.weights[0], store, candidate.block, like)
+            module = stand_in(stock, candidate.weights, store, candidate.block, like)
         model.set_submodule(candidate.name, module)
     replaced = before - set(model.state_dict())
     model.all_tied_weights_keys = {a: b for a, b in model.all_tied_weights_keys.items() if not {a, b} & replaced}

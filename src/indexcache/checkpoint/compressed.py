@@ -1,6 +1,7 @@
 """compressed-tensors checkpoints. Its library reads the config, and unpacks whatever our kernels do not read."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,12 +24,14 @@ _NUMBERS: dict[tuple[str, int, torch.dtype], Number] = {
     ("float", 8, torch.float8_e4m3fn): "e4m3",
     ("float", 4, torch.uint8): "e2m1",
 }
+_UNPACKED = {(kind, dtype) for kind, _, dtype in _NUMBERS}
 
 
 class CompressedTensors(Scheme):
     """Activations stay floating, whatever the scheme says of them, so its scales for them are not read."""
 
     name = "compressed-tensors"
+    suffixes = _ROLES[2:]
     exempt_key = "ignore"
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
@@ -39,7 +42,13 @@ class CompressedTensors(Scheme):
 
         known = {key: value for key, value in keys.items() if key in QuantizationConfig.model_fields}
         self._groups = [x for x in QuantizationConfig.model_validate(known).config_groups.values() if x.weights]
-        self.bits = min((group.weights.num_bits for group in self._groups), default=16)
+
+    def weights(self, entries: Mapping[str, Entry]) -> dict[str, StoredWeight]:
+        """A checkpoint that is calibrated but not yet compressed has scales beside floats, which need none."""
+        return {name: x for name, x in super().weights(entries).items() if not name.endswith(self.suffixes)}
+
+    def bits(self, module: str, is_mixture: bool) -> int:
+        return min((group.weights.num_bits for group in self._groups), default=16)
 
     def quantized(self, entries: Mapping[str, Entry]) -> Iterable[tuple[str, StoredWeight]]:
         for name, scales in entries.items():
@@ -64,6 +73,14 @@ class CompressedTensors(Scheme):
         rows, columns = codes.shape[0], codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)
         if "weight_shape" in entries:
             rows, columns = entries["weight_shape"].read().tolist()
+        packed = rows, math.ceil(columns * rule.num_bits / 32)
+        if codes.dtype == torch.int32 and codes.shape != packed:
+            raise ValueError(
+                f"{codes.path} holds {codes.name} as {list(codes.shape)}, but the config gives it {rule.num_bits} "
+                f"bits, with which a {rows} x {columns} matrix is packed as {list(packed)}"
+            )
+        if codes.dtype != torch.int32 and (rule.type, codes.dtype) not in _UNPACKED:
+            raise ValueError(f"{codes.path} holds {codes.name} as {codes.dtype}, but the config makes it {rule.type}")
         number = _NUMBERS.get((rule.type, rule.num_bits, codes.dtype))
         if number is None or not rule.symmetric:
             unpack = functools.partial(_unpack, group)

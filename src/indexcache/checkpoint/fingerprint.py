@@ -99,7 +99,7 @@ def _weights(module: nn.Module, prefix: str) -> Iterator[_Weight]:
     """One that is offloaded is in memory only until the next module's turn."""
     if isinstance(module, StoredModule):
         for name, matrices in module.stored().items():
-            yield _Weight(prefix + name, module.stock_shape(matrices), module.weight, matrices)
+            yield _Weight(prefix + name, module.stock_shape(matrices), module.like, matrices)
     with _in_memory(module):
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
             yield _Weight(prefix + name, tuple(weight.shape), weight)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from indexcache.protocols import LanguageModel
 
+TABLE_SHARD = re.compile(r"\.shard_(\d+)(?=\.weight)")  # in the name of one part of a large embedding
+
 _EXPERT = re.compile(r"\bexperts\.(\d+)\.")
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -21,6 +23,7 @@ class Place(NamedTuple):
     part: int = 0
     parts: int = 1
     is_converted: bool = False  # whether transformers rearranges it in some other way
+    is_joined: bool = False  # that way is to put the rows of the parts one under another
 
     def within(self, target: Tensor) -> Tensor:
         """A view of this weight's share of the model's tensor."""
@@ -47,9 +50,19 @@ def find_places(model: LanguageModel, names: Iterable[str]) -> dict[str, Place]:
             places[name] = Place(target)
         else:
             converter, expert = converter_of[pattern], _EXPERT.search(name)
-            if expert and [type(step).__name__ for step in converter.operations] in _STACKING:
-                patterns = converter.source_patterns
+            patterns, steps = converter.source_patterns, [type(step).__name__ for step in converter.operations]
+            if expert and steps in _STACKING:
                 places[name] = Place(target, int(expert[1]), part=patterns.index(pattern), parts=len(patterns))
+            elif steps == ["Concatenate"] and vars(converter.operations[0])["dim"] == 0:
+                part = int(shard[1]) if (shard := TABLE_SHARD.search(name)) else patterns.index(pattern)
+                places[name] = Place(target, part=part, is_converted=True, is_joined=True)
             else:
                 places[name] = Place(target, is_converted=True)
     return places
+
+
+def splits_weights(model: LanguageModel) -> bool:
+    """Whether a stored weight may make several of the model's, of which its place names only the first."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return any(len(conversion.target_patterns) > 1 for conversion in get_model_conversion_mapping(model))

@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any
 import torch
 
 from indexcache.backends import cpu
+from indexcache.checkpoint import accounting, hub
 from indexcache.checkpoint.assemble import assemble
-from indexcache.checkpoint.schemes import scheme_of
-from indexcache.checkpoint.shards import SINGLE_FILE, read_entries, read_weight_map
+from indexcache.checkpoint.names import find_places
+from indexcache.checkpoint.schemes import Scheme, is_of_activations, scheme_of
+from indexcache.checkpoint.shards import INDEX_FILE, read_entries, read_weight_map
 from indexcache.checkpoint.stored_weights import StoredWeight
 from indexcache.files import read_json_object
 from indexcache.hf import trial
@@ -23,8 +24,7 @@ from indexcache.hf.miniature import miniature
 from indexcache.protocols import Config, Tokenizer
 
 _CPU = torch.device("cpu")
-_GENERATION_FILE = "generation_config.json"
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "LICENSE*")  # which a saved copy should have
+_COMMIT = "_commit_hash"  # an attribute of a config, which transformers does not save
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -33,20 +33,28 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" and not cpu.has_bf16_dot() else torch.bfloat16
 
 
-def load_config(source: str, **overrides: Any) -> Config:
+def load_config(source: str, *, revision: str | None = None, **overrides: Any) -> Config:
+    """For a name on the Hub it notes the commit, from which `load_model` and `load_tokenizer` then take their files."""
     require_transformers()
     import transformers
 
-    source = _checked(source)
-    if not Path(source).is_dir():
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **overrides)
+    if revision is not None and hub.is_local(source):
+        raise ValueError(f"revision is for a name on the Hugging Face Hub, but {source} is a folder")
+    folder = hub.small_files(source, revision, [hub.CONFIG_FILE, hub.MODELOPT_FILE])
     # Read here rather than by transformers, which rejects the byte-order mark that some editors add.
-    keys = read_json_object(Path(source, "config.json"))
+    keys = read_json_object(folder / hub.CONFIG_FILE)
+    if keys.get("model_type") == "mistral" and "layer_types" in keys:  # as AutoConfig has it
+        keys["model_type"] = "ministral"
     if keys.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(f"{source} has model_type {keys.get('model_type')!r}, which transformers does not know")
     config_class: Any = transformers.CONFIG_MAPPING[keys["model_type"]]
     keys = config_class._decode_special_floats(keys)  # such as infinity, which JSON lacks
-    return config_class.from_dict({**keys, **overrides}, name_or_path=source)
+    config = config_class.from_dict({**keys, **overrides}, name_or_path=hub.checked(source))
+    if not quantization_keys(config) and (folder / hub.MODELOPT_FILE).is_file():
+        config.quantization_config = _modelopt_keys(folder / hub.MODELOPT_FILE)
+    if not hub.is_local(source):
+        vars(config)[_COMMIT] = folder.name
+    return config
 
 
 def load_model(
@@ -60,7 +68,10 @@ def load_model(
     """Raises if any weights but an indexer's are missing; `patch` decides whether those are needed."""
     config = load_config(source) if config is None else config
     scheme = scheme_of(quantization_keys(config))
-    folder = download(source)
+    folder = hub.small_files(source, commit_of(config), hub.SMALL_FILES)
+    if not hub.is_local(source):
+        _check_index(source, folder, config, scheme)
+        hub.download_shards(source, folder)
     weights = scheme.weights(read_entries(folder))
     dtype = dtype or config.dtype or _dtype_of(weights.values())
 
@@ -74,8 +85,7 @@ def load_model(
         missing = assemble(model, weights, dtype, device, math.inf if max_memory is None else max_memory)
         _load_generation_config(model, folder)
         model.source_folder = folder
-    if needed := sorted(name for name in missing if ".indexer." not in name):
-        raise ValueError(f"{source} lacks {len(needed)} of its weights, among them {needed[0]}")
+    accounting.refuse_missing(missing, source)
     return model.eval()
 
 
@@ -90,22 +100,12 @@ def quantization_keys(config: Config) -> Any:
     return keys or getattr(config.get_text_config(), "quantization_config", None)
 
 
-def download(source: str, *, offline: bool = False) -> Path:
-    """The folder that holds the model's shards. They are fetched if it is on the Hub."""
-    from huggingface_hub import snapshot_download
-
-    if Path(source := _checked(source)).is_dir():
-        return Path(source).absolute()
-    fetch = functools.partial(snapshot_download, source, local_files_only=offline)
-    folder = Path(fetch(allow_patterns=[*_SMALL_FILES, SINGLE_FILE], ignore_patterns="*/*"))
-    if not (folder / SINGLE_FILE).is_file():
-        fetch(allow_patterns=sorted(set(read_weight_map(folder).values())))
-    return folder
+def commit_of(config: Config) -> str | None:
+    return vars(config).get(_COMMIT)
 
 
 def has_tokenizer(source: str) -> bool:
-    folder = Path(_checked(source))
-    return not folder.is_dir() or any((folder / name).exists() for name in _TOKENIZER_FILES)
+    return not hub.is_local(source) or any(Path(hub.checked(source), name).exists() for name in _TOKENIZER_FILES)
 
 
 def load_tokenizer(source: str, config: Config) -> Tokenizer:
@@ -113,7 +113,30 @@ def load_tokenizer(source: str, config: Config) -> Tokenizer:
 
     if not has_tokenizer(source):
         raise FileNotFoundError(f"{source} has no tokenizer files")
-    return transformers.AutoTokenizer.from_pretrained(_checked(source), config=config, trust_remote_code=False)
+    return transformers.AutoTokenizer.from_pretrained(
+        hub.checked(source), revision=commit_of(config), config=config, trust_remote_code=False
+    )
+
+
+def _modelopt_keys(path: Path) -> dict[str, Any] | None:
+    """None if only the KV cache is quantised."""
+    stated = read_json_object(path).get("quantization")
+    if not isinstance(stated, dict) or "quant_algo" not in stated:
+        raise ValueError(f'{path} has no quant_algo under "quantization"')
+    return stated | {"quant_method": "modelopt"} if stated["quant_algo"] else None
+
+
+def _check_index(source: str, folder: Path, config: Config, scheme: Scheme) -> None:
+    """Refuses what the tensors' names can show, before hundreds of gigabytes are downloaded."""
+    model = empty_model(config, torch.float32)
+    if not (folder / INDEX_FILE).is_file() or not trial.is_tested_release():  # names are mapped by its internals
+        return
+    names = [name.replace(".weight_packed", ".weight") for name in read_weight_map(folder)]
+    places = find_places(model, names)
+    accounting.require_none_missing(model, places, source)
+    unread = [name for name in names if not name.endswith(scheme.suffixes) and not is_of_activations(name)]
+    if scheme.keys or any(name.endswith(("weight_scale", "weight_scale_inv")) for name in unread):
+        accounting.require_none_left_over(model, places, unread, source)
 
 
 def _compare_streamed(config: Config) -> bool:
@@ -141,7 +164,8 @@ def _auto_class(config: Config) -> Any:
 def _from_pretrained(source: str, config: Config, dtype: torch.dtype) -> tuple[Any, set[str]]:
     """The model, and the names of its weights that the checkpoint lacks."""
     model, report = _auto_class(config).from_pretrained(
-        _checked(source),
+        hub.checked(source),
+        revision=commit_of(config),
         config=config,
         dtype=dtype,
         use_safetensors=True,
@@ -154,25 +178,11 @@ def _from_pretrained(source: str, config: Config, dtype: torch.dtype) -> tuple[A
 def _load_generation_config(model: Any, folder: Path) -> None:
     from transformers import GenerationConfig
 
-    if (folder / _GENERATION_FILE).is_file():
-        model.generation_config = GenerationConfig.from_dict(read_json_object(folder / _GENERATION_FILE))
+    if (folder / hub.GENERATION_FILE).is_file():
+        model.generation_config = GenerationConfig.from_dict(read_json_object(folder / hub.GENERATION_FILE))
 
 
 def _dtype_of(weights: Iterable[StoredWeight]) -> torch.dtype:
     """That of the largest weight which is not quantised."""
     plain = [weight.main for weight in weights if not weight.is_quantized and weight.main.dtype.is_floating_point]
     return max(plain, key=lambda entry: entry.nbytes).dtype if plain else torch.bfloat16
-
-
-def _checked(source: str) -> str:
-    """A model folder, or something that can be a name on the Hugging Face Hub."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"{source} has no config.json, so it is not a model folder")
-        return str(path)
-    if path.exists():
-        raise NotADirectoryError(f"{source} is a file; give the model's folder")
-    if path.is_absolute() or source.startswith((".", "~")) or source.count("/") > 1 or source.endswith(os.sep):
-        raise FileNotFoundError(f"{source} does not exist")
-    return source

@@ -2,10 +2,9 @@
 
 import contextlib
 import json
-import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from indexcache.checkpoint import pretrained
+from indexcache.checkpoint import hub, pretrained
+from indexcache.checkpoint.accounting import Sources, find_sources
 from indexcache.checkpoint.names import Place, find_places
-from indexcache.checkpoint.schemes import Scheme, scheme_of
+from indexcache.checkpoint.schemes import scheme_of
 from indexcache.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Entry, read_entries, write_shard
-from indexcache.checkpoint.stand_ins import stored_modules
+from indexcache.checkpoint.stand_ins import StoredModule, stored_modules
 from indexcache.checkpoint.stored_weights import StoredWeight
-from indexcache.files import new_folder, read_json_object
-from indexcache.protocols import LanguageModel
+from indexcache.files import read_json_object
 
-_COPIED_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md", "")  # the tokenizer, the licence
+_COPIED_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md", ".py", "")  # "" for the licence
 _OWN_KEYS = ("dtype", "quantization_config", "transformers_version", "architectures")  # which stay the source's
 
 
@@ -31,16 +30,17 @@ class Rewrite:
     """How a model differs from its source. Weights have the names that they have there."""
 
     source: Path
-    scheme: Scheme
     entries: dict[str, Entry]
     weights: dict[str, StoredWeight]
-    config: dict[str, Any]
+    files: dict[str, dict[str, Any]]  # the JSON files that are not simply copied
     changed: dict[str, Tensor] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
 
     def write(self, folder: Path) -> None:
         """Fills an empty folder."""
-        gone = {entry.name for name in (*self.changed, *self.dropped) for entry in self.weights[name].entries.values()}
+        replaced = self.changed.keys() | self.dropped
+        gone = _entry_names(self.weights[name] for name in replaced)
+        gone -= _entry_names(weight for name, weight in self.weights.items() if name not in replaced)  # a shared scale
         shards: dict[Path, dict[str, Entry | Tensor]] = defaultdict(dict)
         for name, entry in self.entries.items():
             if name not in gone:
@@ -64,29 +64,30 @@ class Rewrite:
             weight_map = {name: files[path].as_posix() for path, tensors in shards.items() for name in tensors}
             size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
-        write_json(folder / "config.json", self.config)
+        for name, keys in self.files.items():
+            write_json(folder / name, keys)
 
 
-def plan_rewrite(model: Any, without: Collection[nn.Module] = ()) -> Rewrite | None:
+def plan_rewrite(
+    model: Any, without: Collection[nn.Module] = (), state_dict: dict[str, Tensor] | None = None
+) -> Rewrite | None:
     """None if the model has no source on this machine, or holds tensors for which that has no place.
 
-    The weights of the modules in `without` are left out.
+    The weights of the modules in `without` are left out. `state_dict` stands in for the model's own.
     """
-    stored = stored_modules(model)
     if (source := _source_of(model)) is None:
         return None
     source_config = pretrained.load_config(str(source))
     scheme, entries = scheme_of(pretrained.quantization_keys(source_config)), read_entries(source)
     stock = pretrained.empty_model(source_config, torch.float32)
-    config = _with_changes(read_json_object(source / "config.json"), stock.config.to_dict(), model.config.to_dict())
-    rewrite = Rewrite(source, scheme, entries, scheme.weights(entries), config)
+    rewrite = Rewrite(source, entries, scheme.weights(entries), _json_files(model, stock, source))
 
     left_out = tuple(f"{name}." for name, module in model.named_modules() if module in without)
-    places = find_places(stock, rewrite.weights)
+    places, stored = find_places(stock, rewrite.weights), stored_modules(model)
     rewrite.dropped = {name for name, place in places.items() if place.target.startswith(left_out)}
-    untouched = {f"{name}.{weight}" for name, module in stored.items() for weight in module.stored()}
+    untouched = _still_as_stored(stored, find_sources(stock, places, rewrite.weights), source) if stored else set()
     compared = {name: x for name, x in places.items() if name not in rewrite.dropped and x.target not in untouched}
-    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if not name.startswith(left_out)}
+    state = {name: x for name, x in (state_dict or model.state_dict()).items() if not name.startswith(left_out)}
 
     tensors = _under_stored_names(model, state, compared)
     if tensors.keys() != compared.keys():
@@ -112,14 +113,6 @@ def require_room_for_indexers(model: Any, out: Path) -> None:
         raise OSError(f"{out} will need {needed / 2**30:,.1f} GiB, but its disk has {free / 2**30:,.1f} GiB free")
 
 
-def save_pretrained(model: LanguageModel, save_directory: str | os.PathLike[str]) -> None:
-    """For a model with quantised or streamed weights. The folder must be new or empty."""
-    rewrite = plan_rewrite(model)
-    assert rewrite is not None
-    with new_folder(Path(save_directory)) as folder:
-        rewrite.write(folder)
-
-
 def write_json(path: Path, keys: dict[str, Any]) -> None:
     path.write_text(json.dumps(keys, indent=2) + "\n")
 
@@ -129,10 +122,41 @@ def _source_of(model: Any) -> Path | None:
         return model.source_folder
     with contextlib.suppress(OSError, ValueError):  # it has gone, or was never in a form that we read
         if name := vars(model).get("name_or_path"):
-            folder = pretrained.download(name, offline=True)
+            folder = hub.small_files(name, pretrained.commit_of(model.config), hub.SMALL_FILES, offline=True)
             scheme_of(pretrained.quantization_keys(pretrained.load_config(str(folder)))).weights(read_entries(folder))
             return folder
     return None
+
+
+def _json_files(model: Any, stock: Any, source: Path) -> dict[str, dict[str, Any]]:
+    keys = read_json_object(source / hub.CONFIG_FILE)
+    files = {hub.CONFIG_FILE: _with_changes(keys, stock.config.to_dict(), model.config.to_dict())}
+    if model.can_generate():
+        # Its `save_pretrained` would refuse some published settings, such as a top_p without do_sample.
+        files[hub.GENERATION_FILE] = json.loads(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
+    return files
+
+
+def _still_as_stored(stored: dict[str, StoredModule], sources: Sources, source: Path) -> set[str]:
+    """The model's names for what its stored modules hold. Raises unless the source has just that under those names."""
+
+    def origins(weights: Iterable[StoredWeight]) -> list[object]:
+        # One matrix of a stack has the name of the whole.
+        return list(dict.fromkeys((x.name, x.path, x.stamp) for weight in weights for x in weight.entries.values()))
+
+    held = {f"{name}.{role}": weights for name, module in stored.items() for role, weights in module.stored().items()}
+    for name, weights in held.items():
+        if origins(weights) != origins(weight for _, weight in sources.get(name, ())):
+            raise ValueError(
+                f"the model cannot be saved, since its {name} is not the one in {source}: "
+                "a quantised or streamed module has been moved or replaced, or the files have changed since loading"
+            )
+    in_use = {weight for name in held for _, weight in sources[name]}
+    return {name for name, found in sources.items() if found[0][1] in in_use}  # a tie joins what is held to its twin
+
+
+def _entry_names(weights: Iterable[StoredWeight]) -> set[str]:
+    return {entry.name for weight in weights for entry in weight.entries.values()}
 
 
 def _with_changes(keys: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
@@ -153,8 +177,11 @@ def _under_stored_names(model: Any, state: dict[str, Tensor], places: dict[str, 
 
     direct = {name: x for name, x in places.items() if not x.is_converted and x.target in state}
     tensors = {name: place.within(state[place.target]) for name, place in direct.items()}
-    known = {id(state[place.target]) for place in direct.values()}  # by identity, since a tied weight is stored once
-    others = {name: tensor for name, tensor in state.items() if id(tensor) not in known}
+    identities = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    known = {
+        identities.get(place.target) for place in direct.values()
+    }  # by identity, since a tied weight is stored once
+    others = {name: tensor for name, tensor in state.items() if identities.get(name, 0) not in known}
     return tensors | (revert_weight_conversion(model, others) if others else {})
 
 
@@ -175,8 +202,13 @@ def _exempt_plain_layers(rewrite: Rewrite, stock: nn.Module, places: dict[str, P
         is_quantized = rewrite.weights[name].is_quantized
         if (is_quantized and name in rewrite.changed) or (not is_quantized and place.target in linear):
             modules += [name.removesuffix(".weight"), place.target.removesuffix(".weight")]
-    holder = rewrite.config if "quantization_config" in rewrite.config else rewrite.config["text_config"]
-    holder["quantization_config"] = rewrite.scheme.leaving_out(modules)
+    config = rewrite.files[hub.CONFIG_FILE]
+    for holder in (config, config.get("text_config") or {}):
+        if holder.get("quantization_config"):
+            holder["quantization_config"] = scheme_of(holder["quantization_config"]).leaving_out(modules)
+    if (rewrite.source / hub.MODELOPT_FILE).is_file():
+        keys = read_json_object(rewrite.source / hub.MODELOPT_FILE)
+        rewrite.files[hub.MODELOPT_FILE] = keys | {"quantization": scheme_of(keys).leaving_out(modules)}
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,18 +10,18 @@ import torch
 
 from indexcache.cache.weights import Number, QuantizedWeight
 from indexcache.checkpoint.shards import Entry
-from indexcache.checkpoint.stored_weights import Parts, StoredWeight
+from indexcache.checkpoint.stored_weights import OVERALL_SCALES, Parts, StoredWeight
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_FP4_PAIRS = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
-_FP4_BLOCK = (1, 32)
+_SCALE_DTYPES = (*_FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+_OF_ACTIVATIONS = re.compile(r"(input|output|activation)_.*|(q|k|v|prob)_(scale|zero_point)|[kv]_bias")
 
 
 class Scheme:
     """That of a checkpoint which is not quantised."""
 
     name = "unquantised"
-    bits = 16.0  # for each weight of a linear layer, where there are no files to measure
+    suffixes: tuple[str, ...] = ()  # of the names of the tensors that go with a weight's codes
     exempt_key = "modules_to_not_convert"  # which lists the modules that are not quantised
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
@@ -34,7 +35,7 @@ class Scheme:
         for name, entry in entries.items():
             if name in used:
                 continue
-            if name.endswith(".weight") and entry.dtype not in _FLOATS:
+            if _holds_codes(entry):
                 raise ValueError(f"{entry.path} holds {name} as {entry.dtype}, but no scales for it ({self.name})")
             found[name] = StoredWeight({"weight": entry}, entry.shape)
         return found
@@ -42,91 +43,93 @@ class Scheme:
     def quantized(self, entries: Mapping[str, Entry]) -> Iterable[tuple[str, StoredWeight]]:
         return ()
 
+    def bits(self, module: str, is_mixture: bool) -> int:
+        """For each weight of a module in a decoder layer, where there are no files to measure."""
+        return 16
+
     def leaving_out(self, modules: list[str]) -> dict[str, Any]:
         """The `quantization_config` which says that these modules are not quantised."""
         listed = self.keys.get(self.exempt_key) or ()
         return self.keys | {self.exempt_key: list(dict.fromkeys([*listed, *modules]))}
 
 
-class BlockFp8(Scheme):
-    """DeepSeek's and GLM's: e4m3 with a scale for each block. V4's experts are FP4, with one for every 32."""
-
-    name, bits = "block FP8", 8.0
-
-    def __init__(self, keys: Mapping[str, Any]) -> None:
-        super().__init__(keys)
-        if str(keys.get("fmt", "e4m3")).lower() != "e4m3":
-            raise ValueError(f"the FP8 format {keys['fmt']!r} is not supported, only e4m3")
-        block = keys.get("weight_block_size", (128, 128))
-        is_pair = isinstance(block, list | tuple) and len(block) == 2
-        if block is not None and not (is_pair and all(isinstance(size, int) and size > 0 for size in block)):
-            raise ValueError(f"weight_block_size must be two sizes, not {block!r}")
-        self._block = None if block is None else (block[0], block[1])
-        if "ignored_layers" in keys:
-            self.exempt_key = "ignored_layers"
-
-    def quantized(self, entries: Mapping[str, Entry]) -> Iterable[tuple[str, StoredWeight]]:
-        for name, codes in entries.items():
-            if len(codes.shape) < 2 or codes.dtype not in (torch.float8_e4m3fn, *_FP4_PAIRS):
-                continue
-            module = name.removesuffix(".weight")
-            names = f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight"
-            if (scales := next((entries[x] for x in names if x in entries), None)) is not None:
-                yield name, self._weight(codes, scales)
-
-    def _weight(self, codes: Entry, scales: Entry) -> StoredWeight:
-        entries = {"weight": codes, "weight_scale": scales}
-        if codes.dtype in _FP4_PAIRS:
-            return scaled_weight(entries, (*codes.shape[:-1], 2 * codes.shape[-1]), "e2m1", _FP4_BLOCK)
-        is_one_scale = math.prod(scales.shape) == math.prod(codes.shape[:-2])
-        whole = codes.shape[-2], codes.shape[-1]
-        return scaled_weight(entries, codes.shape, "e4m3", whole if is_one_scale else self._block or whole)
-
-
 def scheme_of(keys: Mapping[str, Any] | None) -> Scheme:
-    """From a config's `quantization_config`. It raises for one that we cannot read."""
+    """From a config's `quantization_config`, or modelopt's own file. It raises for one that we cannot read."""
+    from indexcache.checkpoint.compressed import CompressedTensors
+    from indexcache.checkpoint.minifloats import BlockFp8, ModelOpt
+
     if not keys:
         return Scheme({})
     if not isinstance(keys, Mapping):
         raise ValueError(f"quantization_config must be a JSON object, not {keys!r}")
-    method = str(keys.get("quant_method")).lower().replace("_", "-")
-    if method == "fp8":
-        return BlockFp8(keys)
+    if isinstance(keys.get("quantization"), Mapping):
+        return ModelOpt(keys["quantization"])
+    method = str(keys.get("quant_method", "modelopt" if "quant_algo" in keys else None)).lower().replace("_", "-")
+    if method in ("fp8", "mxfp8"):
+        return BlockFp8(keys, is_mx=method == "mxfp8")
+    if method.startswith("modelopt"):
+        return ModelOpt(keys)
     if method == "compressed-tensors":
-        from indexcache.checkpoint.compressed import CompressedTensors
-
         return CompressedTensors(keys)
     raise ValueError(
-        f"the quantisation scheme {keys.get('quant_method')!r} is not supported, only fp8 and compressed-tensors"
+        f"indexcache reads fp8, mxfp8, modelopt and compressed-tensors weights, not {keys.get('quant_method')!r}. "
+        "Load this model with transformers' from_pretrained, and then call indexcache.patch(model)"
     )
+
+
+def is_of_activations(name: str) -> bool:
+    """Whether a tensor only says how to round activations or the KV cache, which we leave unrounded."""
+    return _OF_ACTIVATIONS.fullmatch(name.rpartition(".")[2]) is not None
+
+
+def has_a_scale_per_block(scales: Entry, shape: tuple[int, ...], block: tuple[int, int]) -> bool:
+    return _squeezed(scales.shape) == _squeezed((*shape[:-2], *_grid(shape, block)))
 
 
 def scaled_weight(
     entries: dict[str, Entry], shape: tuple[int, ...], number: Number, block: tuple[int, int]
 ) -> StoredWeight:
     """One that our kernels read where it lies."""
-    *stack, rows, columns = shape
-    grid = math.ceil(rows / block[0]), math.ceil(columns / block[1])
-    scales = entries["weight_scale"]
-    if [size for size in scales.shape if size != 1] != [size for size in (*stack, *grid) if size != 1]:
+    (*stack, rows, columns), scales = shape, entries["weight_scale"]
+    if not has_a_scale_per_block(scales, shape, block):
         raise ValueError(
             f"{scales.path} holds {scales.name} as {list(scales.shape)}, but a {rows} x {columns} matrix "
-            f"in blocks of {block[0]} x {block[1]} needs {list(grid)}"
+            f"in blocks of {block[0]} x {block[1]} needs {[*stack, *_grid(shape, block)]}"
         )
-    return StoredWeight(entries, shape, _interpreter(number, columns, block, grid))
+    if scales.dtype not in _SCALE_DTYPES:
+        raise ValueError(f"{scales.path} holds {scales.name} as {scales.dtype}, which is no type for scales")
+    for overall in (entries[role] for role in OVERALL_SCALES if role in entries):
+        if _squeezed(overall.shape) != _squeezed(stack) or overall.dtype not in _FLOATS:
+            raise ValueError(f"{overall.path} must hold {overall.name} as one float for each matrix")
+    return StoredWeight(entries, shape, _interpreter(number, columns, block))
 
 
 @functools.cache  # tens of thousands of experts share a few
-def _interpreter(
-    number: Number, columns: int, block: tuple[int, int], grid: tuple[int, int]
-) -> Callable[[Parts], QuantizedWeight]:
+def _interpreter(number: Number, columns: int, block: tuple[int, int]) -> Callable[[Parts], QuantizedWeight]:
     def interpret(parts: Parts) -> QuantizedWeight:
         codes = parts["weight_packed" if "weight_packed" in parts else "weight"].view(torch.uint8)
-        scales, divisor = parts["weight_scale"].reshape(grid), float(parts.get("weight_global_scale", 1))
-        weight = QuantizedWeight(codes, number, columns, scales, block, divisor=divisor)
+        scales = parts["weight_scale"].reshape(-1, math.ceil(columns / block[1]))
+        divisor = parts["weight_scale_2"].float().reciprocal() if "weight_scale_2" in parts else 1
+        weight = QuantizedWeight(codes, number, columns, scales, block)
+        weight = weight._replace(divisor=float(parts.get("weight_global_scale", divisor)))
         if scales.dtype.itemsize > 1:
             return weight
         is_e4m3 = scales.dtype == torch.float8_e4m3fn
         return weight._replace(scales=scales.view(torch.uint8), scale_number="e4m3" if is_e4m3 else "ue8m0")
 
     return interpret
+
+
+def _holds_codes(entry: Entry) -> bool:
+    if entry.dtype in _FLOATS or "scale" in entry.name.rpartition(".")[2]:
+        return False
+    is_stack_of_bytes = len(entry.shape) == 3 and entry.dtype in (torch.int8, torch.uint8)
+    return entry.name.endswith(".weight") or entry.dtype.is_floating_point or is_stack_of_bytes
+
+
+def _grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+    return math.ceil(shape[-2] / block[0]), math.ceil(shape[-1] / block[1])
+
+
+def _squeezed(shape: Iterable[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -39,8 +39,8 @@ def estimate_sizes(model: Any, dtype: torch.dtype, max_memory: float) -> Sizes:
             continue
         layer, count = layer_of.get(module), sum(weight.numel() for weight in module.parameters())
         is_fp4 = kind == Kind.EXPERTS and bool(scheme.keys) and getattr(config, "expert_dtype", None) == "fp4"
-        is_quantized = bool(scheme.keys) and layer is not None
-        stored = int(count * (4 if is_fp4 else scheme.bits if is_quantized else 16) / 8)
+        bits = 4 if is_fp4 else 16 if layer is None else scheme.bits(name, kind == Kind.EXPERTS)
+        stored, is_quantized = count * bits // 8, bits < 16
         experts = len(module.down_proj) if kind == Kind.EXPERTS else 1
         share = {Kind.EMBEDDING: 0, Kind.EXPERTS: getattr(config, "num_experts_per_tok", 1) / experts}.get(kind, 1)
         if layer is None and module is not model.get_output_embeddings():

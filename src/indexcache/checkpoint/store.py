@@ -11,7 +11,7 @@ import torch
 
 from indexcache.checkpoint.budget import EXPERTS_AHEAD
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device
+from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device, rows_of
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
 
@@ -54,6 +54,14 @@ class Store:
     def fetch(self, weight: StoredWeight, block: int, device: torch.device) -> Weight:
         return on_device(self._wait(self._request(weight, block, device, is_expert=False)), device)
 
+    def fetch_rows(self, weight: StoredWeight, rows: list[int], device: torch.device) -> Weight:
+        if weight in self._resident:
+            return on_device(rows_of(self._resident[weight], rows), device)
+        parts = weight.read_rows(rows)
+        with self._lock:
+            self.bytes_read += sum(part.nbytes for part in parts.values())
+        return on_device(weight.from_parts(parts), device)
+
     def each_expert(self, experts: Iterable[Expert], block: int, device: torch.device) -> Iterator[list[Weight]]:
         """Their matrices in turn."""
         queue: collections.deque[list[Weight | Future[Weight]]] = collections.deque()
@@ -69,10 +77,6 @@ class Store:
         with self._lock:
             self._resident.pop(weight, None)
             self._blocks = [[x for x in block if x is not weight] for block in self._blocks]
-
-    def count_read(self, size: int) -> None:
-        with self._lock:
-            self.bytes_read += size
 
     def _enter(self, block: int, device: torch.device) -> None:
         if block == self._block:

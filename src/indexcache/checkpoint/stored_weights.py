@@ -1,5 +1,6 @@
 """A weight as a checkpoint stores it, in one tensor or several, and the same weight once it has been read."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from indexcache.ops import linear
 from indexcache.ops.quantized import dequantize, quantized_linear
 
 Parts = dict[str, Tensor]  # by role, as compressed-tensors names them: "weight", "weight_scale" and so on
+OVERALL_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4: modelopt's multiplies, and the other divides
 
 _TILE = 1 << 24  # elements that change their dtype at a time
 
@@ -49,6 +51,11 @@ class StoredWeight:
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.entries.values())
 
+    @property
+    def has_separate_rows(self) -> bool:
+        """Whether each of its tensors has a row for each of its own, or else one element."""
+        return all(math.prod(x.shape) == 1 or x.shape[0] == self.shape[0] for x in self.entries.values())
+
     def at(self, index: int) -> "StoredWeight":
         """One matrix of a stack."""
         entries = {role: entry.at(index) for role, entry in self.entries.items()}
@@ -56,6 +63,10 @@ class StoredWeight:
 
     def read(self) -> Weight:
         return self.from_parts({role: entry.read() for role, entry in self.entries.items()})
+
+    def read_rows(self, rows: list[int]) -> Parts:
+        """For one that has separate rows."""
+        return {role: x.read() if math.prod(x.shape) == 1 else x.read_rows(rows) for role, x in self.entries.items()}
 
     def from_parts(self, parts: Parts) -> Weight:
         return parts["weight"] if self.interpret is None else self.interpret(parts)
@@ -71,6 +82,19 @@ def values_of(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, QuantizedWeight):
         return dequantize(weight, dtype)
     return (weight.unpack(weight.parts) if isinstance(weight, PackedWeight) else weight).to(dtype)
+
+
+def rows_of(weight: Weight, rows: list[int]) -> Weight:
+    """For one that was stored with separate rows."""
+
+    def select(tensor: Tensor) -> Tensor:
+        return tensor if tensor.numel() == 1 else tensor[rows]
+
+    if isinstance(weight, QuantizedWeight):
+        return weight._replace(codes=weight.codes[rows], scales=select(weight.scales))
+    if isinstance(weight, PackedWeight):
+        return weight._replace(parts={role: select(part) for role, part in weight.parts.items()})
+    return weight[rows]
 
 
 def on_device(weight: Weight, device: torch.device) -> Weight:

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from indexcache.cache.weights import QuantizedWeight
-from indexcache.checkpoint.schemes import Scheme
+from indexcache.checkpoint.schemes import Scheme, is_of_activations
 from indexcache.checkpoint.shards import Entry
-from indexcache.checkpoint.stored_weights import PackedWeight, Weight, multiply, values_of
+from indexcache.checkpoint.stored_weights import OVERALL_SCALES, PackedWeight, Weight, multiply, values_of
 
 CODES = ("weight", "weight_packed")  # a matrix is stored as one or the other
 SCALES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")  # and its scales under any one of these
-_OTHER_ROLES = ("weight_global_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
-_ACTIVATIONS = ("input_", "output_", "activation_")  # the starts of roles that we do without
+_OTHER_ROLES = (*OVERALL_SCALES, "weight_zero_point", "weight_shape", "weight_g_idx")
 _DUMMY_SCALE = 1e-3  # as vLLM's dummy loader has it
 
 
@@ -100,7 +99,7 @@ class ShardedLinear(Stored):
         """Scales are kept whole, and only the rank's part of the codes or values."""
         if role in self.shapes:
             return super().receive(role, tensor)
-        if role not in (*CODES, *SCALES, *_OTHER_ROLES) and not role.startswith(_ACTIVATIONS):
+        if role not in (*CODES, *SCALES, *_OTHER_ROLES) and not is_of_activations(role):
             raise ValueError(f"the model's config has no place for {self.name}.{role}")
         part, dtype = tensor.detach(), tensor.dtype
         if role in CODES:

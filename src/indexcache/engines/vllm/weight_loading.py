@@ -10,7 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_pa
 from vllm.model_executor.layers import linear as vllm_linear
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-from indexcache.checkpoint.schemes import scheme_of
+from indexcache.checkpoint.schemes import is_of_activations, scheme_of
 from indexcache.engines.vllm import settings
 from indexcache.engines.vllm.inventory import Inventory
 from indexcache.engines.vllm.stored import Context, ShardedLinear, Split, Stored
@@ -119,6 +119,8 @@ class Weights:
                 module.receive(role, tensor)
                 self._changed[module_name] = module
                 taken.add(name)
+            elif self.uses_our_layers and is_of_activations(name):
+                continue  # such as the KV cache's scales, for which none of vLLM's modules is left
             elif ".indexer." not in name:  # any other indexer is a Shared layer's, or another stage's
                 if not self.uses_our_layers:
                     self._inventory.note(module_name, role, tensor)
