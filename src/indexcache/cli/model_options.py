@@ -97,7 +97,7 @@ def load_patched(arguments: argparse.Namespace, described: Description) -> tuple
 
     device = options.chosen_device(arguments)
     dtype = options.chosen_dtype(arguments, device.type)
-    model = open_model(arguments.model, dtype, device, arguments.max_memory)
+    model = open_model(arguments.model, dtype, device, arguments.max_memory, described.config)
     given = options.chosen_pattern(arguments, read_config(described.config))
     pattern = find_layout(model).fullest_pattern() if arguments.fullest else given
     is_own_top_k = described.top_k == described.family.config_top_k(described.config.get_text_config())
