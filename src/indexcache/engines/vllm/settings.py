@@ -111,7 +111,7 @@ def uses_our_layers(config: Any) -> bool:
     if choice != "auto":
         return choice == "indexcache"
     has_amx = model.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
-    has_amx_kernels = has_amx and "nvfp4" not in str(quantization).lower()
+    has_amx_kernels = has_amx and not any(word in str(quantization).lower() for word in ("nvfp4", "mxfp8", "modelopt"))
     return config.device_config.device_type == "cpu" and not has_amx_kernels and not needs
 
 
