@@ -78,7 +78,7 @@ class BlockIndexing(Indexing):
         """[B,T,H,S], with -inf for the keys after each query."""
         # relu(x) - relu(-x) is x exactly, so the ops give plain dot products, with bits that no chunking changes.
         pairs = torch.stack([q, -q], -2).flatten(1, 2)
-        signs = torch.tensor([1.0, -1.0], device=q.device).expand(pairs.shape[:-1])
+        signs = torch.arange(1.0, -2, -2, device=q.device).expand(pairs.shape[:-1])
         ends = (self._query_slots[:, span] + 1).repeat_interleave(self.heads, 1)
         backend = self.plan.options.backend
         scores = ops.index_scores(pairs, int8_keys.for_ops(keys), signs, ends=ends, int8=int8, backend=backend)
