@@ -1,5 +1,6 @@
 """A GPU back end that cannot build its kernels says why once and falls back, or raises if it was named."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -30,7 +31,8 @@ class Broken:
 
     def run(self, *arguments, **options):
         self.attempts += 1
-        raise self.error
+        if self.error:
+            raise self.error
 
 
 @pytest.fixture
@@ -87,16 +89,24 @@ def test_every_op_falls_back_from_a_kernel_that_does_not_build(caught, monkeypat
     assert ["MemoryError: out of resource: shared memory" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match="shared memory"):
         run(backend="triton")
-    assert kernel.attempts == 1
+    assert kernel.attempts == 5  # of thirteen calls
 
 
-def test_a_kernel_that_found_the_device_full_is_tried_again():
-    kernel = Broken(RuntimeError("Triton Error [CUDA]: out of memory"))
+def test_a_kernel_is_not_given_up_for_a_passing_fault():
+    kernel = Broken(None)
     plan = runtime.Plan(kernel, "sm_80", warps=4)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="out of memory"):
+
+    def runs():
+        with contextlib.suppress(RuntimeError):
             plan.launch(1, SCORES.to("meta"))
-    assert kernel.attempts == 2
+            return True
+        return False
+
+    for failures, lost in ((1, 0), (100, 28), (1, 0)):
+        kernel.error = RuntimeError("Triton Error [CUDA]: launch failed")
+        assert not any(runs() for _ in range(failures))
+        kernel.error = None
+        assert [runs() for _ in range(40)] == [False] * lost + [True] * (40 - lost)
 
 
 @pytest.mark.parametrize("stage", ["source", "pipeline"])

@@ -1,12 +1,13 @@
 """A weight matrix as quantised checkpoints store it: narrow codes, and a scale for each block of them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from indexcache.cache.numbers import E2M1, E4M3, Minifloat, decode_ue8m0, divide
+from indexcache.cache.numbers import E2M1, E4M3, decode_ue8m0, divide
 
 Number = Literal["e4m3", "int8", "int4", "e2m1"]
 ScaleNumber = Literal["e4m3", "ue8m0"]
@@ -32,12 +33,16 @@ class QuantizedWeight(NamedTuple):
         return self.codes.shape[0], self.columns
 
     def decode(self) -> Tensor:
-        """The fp32 matrix. This is the specification, and it runs on any device."""
-        rows, columns = self.shape
-        block_rows, block_columns = min(self.block[0], rows), min(self.block[1], columns)
-        row_scales = self._decode_scales().repeat_interleave(block_rows, 0)[:rows]
-        scales = row_scales.repeat_interleave(block_columns, 1)[:, :columns]
-        return self._decode_codes()[:, :columns] * scales
+        """The fp32 matrix. This is the specification, and it runs on any device, in a few launches."""
+        (rows, columns), (block_rows, block_columns) = self.shape, self.block
+        values, scales = self._decode_codes()[:, :columns], self._decode_scales()
+        if block_rows > 1 and len(scales) > 1:
+            scales = scales.repeat_interleave(block_rows, 0)[:rows]
+        if whole := columns // block_columns:
+            values[:, : whole * block_columns].unflatten(1, (whole, block_columns)).mul_(scales[:, :whole, None])
+        if columns % block_columns:
+            values[:, whole * block_columns :].mul_(scales[:, whole:])
+        return values
 
     def tiles(self, elements: int) -> Iterator[tuple[slice, "QuantizedWeight"]]:
         """Runs of rows with about so many elements, each as a matrix of its own."""
@@ -52,22 +57,24 @@ class QuantizedWeight(NamedTuple):
                 yield run, self._replace(codes=self.codes[run], scales=scales, block=block)
 
     def _decode_codes(self) -> Tensor:
-        if self.number == "int8":
-            return self.codes.view(torch.int8).float()
-        if self.number == "e4m3":
-            return _look_up(E4M3, self.codes)
-        halves = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
-        return halves.float() - 8 if self.number == "int4" else _look_up(E2M1, halves)
+        return self.codes.view(torch.int8).float() if self.number == "int8" else _look_up(self.number, self.codes)
 
     def _decode_scales(self) -> Tensor:
-        if self.scale_number is None:
-            scales = self.scales.float()
-        else:
-            scales = decode_ue8m0(self.scales) if self.scale_number == "ue8m0" else E4M3.decode(self.scales)
-        return divide(scales, self.divisor)
+        scales = self.scales.float() if self.scale_number is None else _look_up(self.scale_number, self.scales)
+        return scales if self.divisor == 1 else divide(scales, self.divisor)
 
 
-def _look_up(number: Minifloat, codes: Tensor) -> Tensor:
-    count = 2 ** (1 + number.exponent_bits + number.mantissa_bits)
-    table = number.decode(torch.arange(count, device=codes.device))
-    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+def _look_up(number: Number | ScaleNumber, codes: Tensor) -> Tensor:
+    """fp32 [rows,values] from uint8 [rows,bytes]."""
+    table = _values_by_byte(number, codes.device)
+    return table.index_select(0, codes.int().flatten()).view(len(codes), codes.shape[1] * table.shape[1])
+
+
+@functools.cache
+def _values_by_byte(number: Number | ScaleNumber, device: torch.device) -> Tensor:
+    """[256,1], or [256,2] for four bits."""
+    every = torch.arange(256, device=device)[:, None]
+    if number in ("e4m3", "ue8m0"):
+        return E4M3.decode(every) if number == "e4m3" else decode_ue8m0(every)
+    halves = torch.cat([every & 15, every >> 4], 1)
+    return halves.float() - 8 if number == "int4" else E2M1.decode(halves)

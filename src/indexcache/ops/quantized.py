@@ -17,6 +17,8 @@ from indexcache.ops.library import LIBRARY, can_skip_dispatcher, op
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WORK = Work(("linear",))
+# Without the C++ kernels, each tile costs some launches, so there are few. One takes up to 640 MiB while it is widened.
+_LARGE_TILE = 1 << 26
 _WEIGHT = "Tensor codes, str number, int columns, Tensor scales, int[] block, str? scale_number, float divisor"
 
 
@@ -63,7 +65,7 @@ class Dequantize(NamedTuple):
         if _is_native(self.backend, self.weight, self.dtype):
             cpu_layer.dequantize(self.weight, out)
         else:
-            for rows, tile in self.weight.tiles(widened.TILE_ELEMENTS):
+            for rows, tile in self.weight.tiles(_LARGE_TILE):
                 out[rows] = tile.decode()
         return out
 
@@ -88,8 +90,8 @@ class QuantizedLinear(NamedTuple):
         if is_native and 0 < x.numel() < widened.MIN_TOKENS * weight.columns and cpu_layer.reads_in_place(weight):
             cpu_layer.quantized_linear(x if x.dim() <= 4 else x.flatten(0, -2), weight, bias, out.view(-1))
         elif out.numel():
-            widen = cpu_layer.dequantize if is_native else _decode
-            widened.linear(x, weight.tiles(widened.TILE_ELEMENTS), widen, bias, out)
+            widen, elements = (cpu_layer.dequantize, widened.TILE_ELEMENTS) if is_native else (_decode, _LARGE_TILE)
+            widened.linear(x, weight.tiles(elements), widen, bias, out)
         return out
 
 
@@ -107,7 +109,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0]:
         operand = widened.operand(grad)
         total = grad.new_zeros(len(by_token), weight.columns, dtype=torch.promote_types(grad.dtype, torch.float32))
-        for rows, tile in weight.tiles(widened.TILE_ELEMENTS):
+        for rows, tile in weight.tiles(widened.TILE_ELEMENTS if grad.is_cpu else _LARGE_TILE):
             total = total + by_token[:, rows].to(operand) @ dequantize(tile, operand, backend=ctx.backend)
         grad_x = total.to(grad.dtype).view(*grad.shape[:-1], weight.columns)
     grad_bias = by_token.sum(0) if ctx.needs_input_grad[1] else None

@@ -37,11 +37,16 @@ class Plan:
         if architecture.startswith("sm_"):
             # Left to itself, the assembler spills a few registers to fit one more block. A block may have 65,536.
             self.options["maxnreg"] = min(255, 2048 // warps)
-        self._failure: str | None = None
+        self._misses, self._failure = 0, ""  # the calls since the last that ran, and why
 
     def launch(self, programs: int, like: Tensor, *arguments: Any) -> None:
-        """Runs on the device of `like`. A kernel that would not build is not tried again."""
-        if self._failure is not None:
+        """Runs on the device of `like`.
+
+        A fault may pass, as when the device was full, but a build that fails may take seconds each time. So a kernel
+        is tried again after 1, 2, 4, 8 and so on calls have gone without it.
+        """
+        if self._misses.bit_count() > 1 and not like.is_cpu:  # the interpreter builds nothing
+            self._misses += 1
             raise BuildError(self._failure)
         run = self.kernel[(programs,)]
         try:
@@ -55,11 +60,10 @@ class Plan:
             else:
                 run(*arguments, **self.options)
         except Exception as error:  # the compiler, the C compiler and the driver each raise types of their own
-            failure = BuildError.describe(f"Triton's {self.kernel.__name__} kernel", error)
-            # The fault may be this call's alone if the device was full, or under the interpreter, which builds nothing.
-            if not like.is_cpu and "out of memory" not in str(error):
-                self._failure = failure
-            raise BuildError(failure) from error
+            self._misses += 1
+            self._failure = BuildError.describe(f"Triton's {self.kernel.__name__} kernel", error)
+            raise BuildError(self._failure) from error
+        self._misses = 0
 
 
 def probe(architecture: str, device: torch.device) -> None:

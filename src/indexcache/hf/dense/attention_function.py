@@ -1,6 +1,7 @@
 """The function that a dense model's attention layers call with their finished queries, keys and values."""
 
 import copy
+import functools
 import sys
 import warnings
 from typing import Any
@@ -30,10 +31,21 @@ def attention(
     if plan is not None:
         reason = _obstacle(attention_mask, current, kwargs)
         if reason is None:
+            if not query.is_cpu and not torch.compiler.is_compiling():
+                _warn_of_no_gain(query.device.type)
             return _sparse(plan, current, query, key, value, attention_mask, kwargs), None
         if not torch.compiler.is_compiling():
             warnings.warn(f"attention stays dense, since {reason}", StaysDense, stacklevel=1)
     return _stock(implementation, module, query, key, value, attention_mask, kwargs)
+
+
+@functools.cache
+def _warn_of_no_gain(device_type: str) -> None:
+    warnings.warn(
+        f"sparse attention in a dense model has shown a gain only on CPUs. On {device_type} it may well be slower "
+        "than the model's own attention, so time both",
+        stacklevel=1,
+    )
 
 
 def _obstacle(mask: object, current: ForwardPass | None, kwargs: dict[str, Any]) -> str | None:
