@@ -105,7 +105,7 @@ def update(llm, how, folder):
 
 def describe(worker):
     model = worker.get_model()
-    stored = model._common.weights._modules.values() if hasattr(model, "_common") else ()
+    stored = model._common.weights._by_name.values() if hasattr(model, "_common") else ()
     weights = [getattr(module, "weight", None) for module in stored]
     return {
         "model": type(model).__name__,
