@@ -105,6 +105,7 @@ def _setting(name, change):
         ("fp8", _setting(f"{EXPERT}.weight_scale_inv", lambda x: x.int()), "no type for scales"),
         ("fp8", _setting("lm_head.bias", lambda _: torch.ones(256)), "lm_head.bias, for which"),
         ("w4a16", _setting(f"{EXPERT}.weight_packed", lambda x: x.repeat(1, 2)), r"4 bits.* packed as \[32, 8\]"),
+        ("w4a16-asymmetric", _setting(f"{EXPERT}.weight_scale", lambda x: x[:, :2]), r"needs \[32, 4\]"),
         ("nvfp4", _setting(f"{EXPERT}.weight_packed", lambda x: x.view(torch.int8)), "the config makes it float"),
     ],
 )
@@ -139,6 +140,24 @@ def test_modelopts_own_file_is_checked_without_the_shards(miniature, tmp_path, k
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(keys))
     with pytest.raises(ValueError, match=cause):
         load(tmp_path)
+
+
+def test_a_file_that_quantises_only_the_kv_cache_changes_nothing(tmp_path):
+    stated = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tiny.save_llama(tmp_path) / "hf_quant_config.json").write_text(json.dumps(stated))
+    assert not stored_modules(load(tmp_path))
+
+
+@torch.no_grad()
+def test_nvfp4_experts_may_have_the_names_of_compressed_tensors(miniature, tmp_path):
+    def rename(tensors):
+        for module in [name.removesuffix(".weight_scale_2") for name in tensors if name.endswith("_scale_2")]:
+            tensors[f"{module}.weight_packed"] = tensors.pop(f"{module}.weight")
+            tensors[f"{module}.weight_global_scale"] = 1 / tensors.pop(f"{module}.weight_scale_2")[None]
+
+    folder = miniature("v4", "fp8+nvfp4")[0]
+    renamed = _rewritten(folder, tmp_path / "renamed", rename)
+    tiny.assert_close(*(load(x, dtype=torch.float32)(IDS).logits for x in (renamed, folder)))
 
 
 def test_the_plan_knows_which_layers_modelopt_left_out(miniature):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from indexcache.cache.weights import Number
-from indexcache.checkpoint.schemes import Scheme, scaled_weight
+from indexcache.checkpoint.schemes import Scheme, check_scales, scaled_weight
 from indexcache.checkpoint.shards import Entry
 from indexcache.checkpoint.stored_weights import PackedWeight, Parts, StoredWeight
 from indexcache.files import require_library
@@ -81,12 +81,13 @@ class CompressedTensors(Scheme):
             )
         if codes.dtype != torch.int32 and (rule.type, codes.dtype) not in _UNPACKED:
             raise ValueError(f"{codes.path} holds {codes.name} as {codes.dtype}, but the config makes it {rule.type}")
-        number = _NUMBERS.get((rule.type, rule.num_bits, codes.dtype))
-        if number is None or not rule.symmetric:
-            unpack = functools.partial(_unpack, group)
-            return StoredWeight(entries, (rows, columns), lambda parts: PackedWeight(parts, unpack))
         blocks = {"tensor": (rows, columns), "channel": (1, columns), "block": tuple(rule.block_structure or ())}
-        return scaled_weight(entries, (rows, columns), number, blocks.get(rule.strategy, (1, rule.group_size)))
+        block = blocks.get(rule.strategy, (1, rule.group_size))
+        if rule.symmetric and (number := _NUMBERS.get((rule.type, rule.num_bits, codes.dtype))):
+            return scaled_weight(entries, (rows, columns), number, block)
+        check_scales(entries, (rows, columns), block)
+        unpack = functools.partial(_unpack, group)
+        return StoredWeight(entries, (rows, columns), lambda parts: PackedWeight(parts, unpack))
 
     def _group_of(self, module: str) -> Any:
         """As in the library, a name beats a pattern, which beats a class."""

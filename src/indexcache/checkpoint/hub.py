@@ -47,7 +47,7 @@ def download_shards(source: str, folder: Path) -> None:
     """Into the folder that `small_files` gave for a name on the Hub."""
     from huggingface_hub import snapshot_download
 
-    snapshot_download(source, revision=folder.name, allow_patterns=[SINGLE_FILE])
+    snapshot_download(source, revision=folder.name, allow_patterns=[SINGLE_FILE, CONFIG_FILE])  # no match would warn
     if not (folder / SINGLE_FILE).is_file():
         snapshot_download(source, revision=folder.name, allow_patterns=sorted(set(read_weight_map(folder).values())))
 

@@ -33,6 +33,7 @@ class _Encoding(NamedTuple):
 
 
 _PER_MATRIX = _Encoding("e4m3", None, None)
+_BLOCK_FP8 = _Encoding("e4m3", 128, 128)
 _MXFP8 = _Encoding("e4m3", 1, 32)
 _MXFP4 = _Encoding("e2m1", 1, 32)
 _NVFP4 = _Encoding("e2m1", 1, 16)  # its scales are e4m3, under one more for the matrix
@@ -41,8 +42,8 @@ _ALGORITHMS = {
     "W4A16_NVFP4": _NVFP4,
     "FP8": _PER_MATRIX,
     "FP8_PER_CHANNEL_PER_TOKEN": _Encoding("e4m3", 1, None),
-    "FP8_PB_WO": _Encoding("e4m3", 128, 128),
-    "FP8_BLOCK_SCALES": _Encoding("e4m3", 128, 128),
+    "FP8_PB_WO": _BLOCK_FP8,
+    "FP8_BLOCK_SCALES": _BLOCK_FP8,
     "MXFP8": _MXFP8,
 }
 
@@ -112,7 +113,8 @@ class ModelOpt(_MinifloatScheme):
         if not layers or not isinstance(layers, Mapping) or not all(isinstance(x, Mapping) for x in layers.values()):
             raise ValueError("modelopt's MIXED_PRECISION needs quantized_layers, with a quant_algo for each")
         stated = (_encoding_of(layer.get("quant_algo"), layer.get("group_size")) for layer in layers.values())
-        self._encodings = list(dict.fromkeys([*stated, _PER_MATRIX]))  # an n-gram table may stay as Qwen made it
+        # What modelopt passed over, such as an MTP layer or an n-gram table, may be in its maker's own FP8.
+        self._encodings = list(dict.fromkeys([*stated, _BLOCK_FP8, _PER_MATRIX]))
 
     def bits(self, module: str, is_mixture: bool) -> int:
         if any(fnmatch.fnmatchcase(module, glob) for glob in self._excluded):

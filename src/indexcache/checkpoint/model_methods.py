@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,7 +19,7 @@ def replace_methods(model: Any) -> None:
 
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and stored_modules(part):
-            write: Callable[..., None] = _save_pretrained if part is model else _refuse_to_save_a_part
+            write: Any = _save_pretrained if part is model else _refuse_to_save_a_part
             vars(part).update(
                 write_checkpoint=write,  # which a patch calls, with a config that states its pattern
                 save_pretrained=functools.partial(write, part),

@@ -50,8 +50,8 @@ def load_config(source: str, *, revision: str | None = None, **overrides: Any) -
     config_class: Any = transformers.CONFIG_MAPPING[keys["model_type"]]
     keys = config_class._decode_special_floats(keys)  # such as infinity, which JSON lacks
     config = config_class.from_dict({**keys, **overrides}, name_or_path=hub.checked(source))
-    if not quantization_keys(config) and (folder / hub.MODELOPT_FILE).is_file():
-        config.quantization_config = _modelopt_keys(folder / hub.MODELOPT_FILE)
+    if not quantization_keys(config) and (stated := _modelopt_keys(folder / hub.MODELOPT_FILE)):
+        config.quantization_config = stated
     if not hub.is_local(source):
         vars(config)[_COMMIT] = folder.name
     return config
@@ -119,7 +119,9 @@ def load_tokenizer(source: str, config: Config) -> Tokenizer:
 
 
 def _modelopt_keys(path: Path) -> dict[str, Any] | None:
-    """None if only the KV cache is quantised."""
+    """None if there is no such file, or if only the KV cache is quantised."""
+    if not path.is_file():
+        return None
     stated = read_json_object(path).get("quantization")
     if not isinstance(stated, dict) or "quant_algo" not in stated:
         raise ValueError(f'{path} has no quant_algo under "quantization"')
@@ -135,6 +137,7 @@ def _check_index(source: str, folder: Path, config: Config, scheme: Scheme) -> N
     places = find_places(model, names)
     accounting.require_none_missing(model, places, source)
     unread = [name for name in names if not name.endswith(scheme.suffixes) and not is_of_activations(name)]
+    # transformers only warns of what an unquantised model has over, but scales show that its scheme is not stated.
     if scheme.keys or any(name.endswith(("weight_scale", "weight_scale_inv")) for name in unread):
         accounting.require_none_left_over(model, places, unread, source)
 

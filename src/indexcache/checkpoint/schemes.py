@@ -86,10 +86,7 @@ def has_a_scale_per_block(scales: Entry, shape: tuple[int, ...], block: tuple[in
     return _squeezed(scales.shape) == _squeezed((*shape[:-2], *_grid(shape, block)))
 
 
-def scaled_weight(
-    entries: dict[str, Entry], shape: tuple[int, ...], number: Number, block: tuple[int, int]
-) -> StoredWeight:
-    """One that our kernels read where it lies."""
+def check_scales(entries: dict[str, Entry], shape: tuple[int, ...], block: tuple[int, int]) -> None:
     (*stack, rows, columns), scales = shape, entries["weight_scale"]
     if not has_a_scale_per_block(scales, shape, block):
         raise ValueError(
@@ -101,7 +98,14 @@ def scaled_weight(
     for overall in (entries[role] for role in OVERALL_SCALES if role in entries):
         if _squeezed(overall.shape) != _squeezed(stack) or overall.dtype not in _FLOATS:
             raise ValueError(f"{overall.path} must hold {overall.name} as one float for each matrix")
-    return StoredWeight(entries, shape, _interpreter(number, columns, block))
+
+
+def scaled_weight(
+    entries: dict[str, Entry], shape: tuple[int, ...], number: Number, block: tuple[int, int]
+) -> StoredWeight:
+    """One that our kernels read where it lies."""
+    check_scales(entries, shape, block)
+    return StoredWeight(entries, shape, _interpreter(number, shape[-1], block))
 
 
 @functools.cache  # tens of thousands of experts share a few
