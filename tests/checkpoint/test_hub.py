@@ -1,5 +1,6 @@
 """Loading by name, from a stand-in for the Hub's client that fills a real cache."""
 
+import copy
 import fnmatch
 import json
 import shutil
@@ -10,7 +11,7 @@ import torch
 from huggingface_hub import constants, errors
 
 import tiny
-from indexcache import load
+from indexcache import load, patch
 from indexcache.checkpoint import pretrained, shards
 
 NAME, OLD, NEW = "maker/model", "a" * 40, "b" * 40
@@ -65,6 +66,14 @@ def test_a_cache_without_the_licence_loads_offline(hub, miniature, tmp_path):
     shutil.copytree(folder, hub.snapshots / OLD, dirs_exist_ok=True)
     (folder / "LICENSE").touch()
     assert torch.equal(load(NAME)(ids).logits, load(folder)(ids).logits)
+
+
+def test_patch_looks_for_indexers_in_the_commit_that_was_loaded(hub, miniature):
+    hub.commits[OLD] = miniature("glm-5.2", "fp8")[0]
+    all_full = {"indexer_types": ["full"] * 4}
+    model = pretrained.load_model(NAME, None, pretrained.load_config(NAME, revision=OLD, **all_full))
+    with pytest.raises(ValueError, match="layer 2 cannot be Full"):
+        patch(copy.deepcopy(model))  # which loses the marks that transformers puts on loaded weights
 
 
 def _edit_index(change):

@@ -128,6 +128,7 @@ def find_layout(model: object) -> ModelLayout:
     modules: list[Any] = list(model.modules())
     found = {module: family for module in modules if (family := _family_of(module))}
     source = next((name for module in modules if (name := vars(module).get("name_or_path"))), "")
+    source = str(vars(model).get("source_folder", source))  # `load` knows which commit it read
     if not found:  # beside a DSA model, a dense one is a draft model or an encoder
         return _dense_layout(model, source)
 
