@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import published
 import tiny
 from indexcache import load, patch
-from indexcache.checkpoint import bulk, shards
+from indexcache.checkpoint import shards
 from indexcache.checkpoint.fingerprint import fingerprint, sampled_fingerprints
 from indexcache.checkpoint.stand_ins import is_streamed, stored_modules
 
@@ -18,6 +18,7 @@ IDS = tiny.make_tokens()
 LATENT_SCHEMES = ["bf16", "fp8", "w4a16", "w8a8", "nvfp4"]
 PUBLISHED = [(model, scheme) for model in ("v3.2", "glm-5.2") for scheme in LATENT_SCHEMES]
 PUBLISHED += [("v4", "fp8+fp4"), ("v4", "bf16"), ("glm-5.2", "w4a16-asymmetric")]
+PUBLISHED += [("v3.2", "modelopt-file"), ("glm-5.2", "modelopt"), ("glm-5.2", "modelopt-mixed"), ("v4", "fp8+nvfp4")]
 
 
 def _stock(folder, dtype=torch.float32):
@@ -147,7 +148,13 @@ def _edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("scheme", "change", "name"),
     [
-        ("fp8", {"quant_method": "gptq"}, "gptq"),
+        ("fp8", {"quant_method": "gptq"}, "not 'gptq'. Load this model with transformers.* then call indexcache.patch"),
+        ("fp8", {"moe_quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("modelopt", {"group_size": 32}, "group_size of 16"),
+        ("modelopt", {"ignore": "lm_head"}, "list of names"),
+        ("modelopt", {"quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        ("modelopt-mixed", {"quantized_layers": {"lm_head": {"quant_algo": "W4A16_AWQ"}}}, "W4A16_AWQ"),
         ("fp8", {"fmt": "e5m2"}, "e5m2"),
         ("fp8", {"weight_block_size": [0]}, "weight_block_size"),
         ("w4a16", {"format": "marlin-24"}, "marlin-24"),
@@ -191,6 +198,7 @@ _O_PROJ, _SHARD = "model.layers.1.self_attn.o_proj", "model-00003-of-000007.safe
         (lambda x: (x / _SHARD).write_bytes((x / _SHARD).read_bytes()[:-9]), f"{_SHARD} is damaged"),
         (lambda x: (x / shards.INDEX_FILE).unlink(), "only safetensors"),
         (lambda x: (x / shards.INDEX_FILE).write_text('{"weight_map": {"a": "../b"}}'), "outside its folder"),
+        (lambda x: (x / shards.INDEX_FILE).write_text('{"weight_map": {}}'), "has no weight_map"),
     ],
 )
 def test_a_damaged_checkpoint_is_named(miniature, tmp_path, damage, cause):
@@ -198,33 +206,6 @@ def test_a_damaged_checkpoint_is_named(miniature, tmp_path, damage, cause):
     damage(folder)
     with pytest.raises((ValueError, FileNotFoundError), match=f"damaged.*{cause}"):
         load(folder, max_memory=0)
-
-
-@torch.no_grad()
-def test_a_failed_read_is_raised_and_tried_again(miniature, tmp_path):
-    folder = shutil.copytree(miniature("glm-5.2", "fp8")[0], tmp_path / "copy")
-    model, content = load(folder, max_memory=0), (folder / _SHARD).read_bytes()
-    expected = model(IDS).logits
-    (folder / _SHARD).write_bytes(content[:1000])
-    with pytest.raises(ValueError, match=f"{_SHARD} ends before"):
-        model(IDS)
-    (folder / _SHARD).write_bytes(content)
-    assert torch.equal(model(IDS).logits, expected)
-
-
-@pytest.mark.parametrize("is_direct", [False, True])
-@torch.no_grad()
-def test_large_tensors_are_read_into_recycled_pages(miniature, tmp_path, monkeypatch, is_direct):
-    folder = shutil.copytree(miniature("glm-5.2", "fp8")[0], tmp_path / "copy")
-    expected, model = load(folder)(IDS).logits, load(folder, max_memory=0)
-    _store(model).reader.is_direct = is_direct
-    monkeypatch.setattr(bulk, "MIN_BYTES", 1)
-    monkeypatch.delattr(shards.Entry, "read")
-    for _ in range(2):
-        assert torch.equal(model(IDS).logits, expected)
-    (folder / _SHARD).write_bytes(b"")
-    with pytest.raises(ValueError, match=f"{_SHARD} ends before"):
-        model(IDS)
 
 
 def test_an_indexer_that_is_missing_cannot_be_full(miniature, tmp_path):

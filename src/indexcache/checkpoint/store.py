@@ -1,7 +1,9 @@
 """Weights that a model holds as they are stored: in memory, or in their shards until they are needed."""
 
 import collections
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,9 +11,11 @@ import torch
 
 from indexcache.checkpoint.budget import EXPERTS_AHEAD
 from indexcache.checkpoint.bulk import BulkReader
-from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device
+from indexcache.checkpoint.stored_weights import StoredWeight, Weight, on_device, rows_of
 
 Expert = Sequence[StoredWeight]  # its matrices, with the down projection last
+
+_STORES: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Store:
@@ -31,6 +35,11 @@ class Store:
         self.bytes_read = 0  # since loading
         self._blocks = [[weight for weight in block if weight not in resident] for block in blocks]
         self._resident = resident
+        self.start_afresh()
+        _STORES.add(self)
+
+    def start_afresh(self) -> None:
+        """A forked process has none of its parent's threads, so it would wait for ever for their reads and locks."""
         self._block: int | None = None
         self._held: dict[StoredWeight, Future[Weight]] = {}
         self._lock = threading.RLock()
@@ -44,6 +53,14 @@ class Store:
 
     def fetch(self, weight: StoredWeight, block: int, device: torch.device) -> Weight:
         return on_device(self._wait(self._request(weight, block, device, is_expert=False)), device)
+
+    def fetch_rows(self, weight: StoredWeight, rows: list[int], device: torch.device) -> Weight:
+        if weight in self._resident:
+            return on_device(rows_of(self._resident[weight], rows), device)
+        parts = weight.read_rows(rows)
+        with self._lock:
+            self.bytes_read += sum(part.nbytes for part in parts.values())
+        return on_device(weight.from_parts(parts), device)
 
     def each_expert(self, experts: Iterable[Expert], block: int, device: torch.device) -> Iterator[list[Weight]]:
         """Their matrices in turn."""
@@ -60,10 +77,6 @@ class Store:
         with self._lock:
             self._resident.pop(weight, None)
             self._blocks = [[x for x in block if x is not weight] for block in self._blocks]
-
-    def count_read(self, size: int) -> None:
-        with self._lock:
-            self.bytes_read += size
 
     def _enter(self, block: int, device: torch.device) -> None:
         if block == self._block:
@@ -104,3 +117,12 @@ class Store:
             with self._lock:  # the next pass tries again
                 self._block, self._held = None, {}
             raise
+
+
+def _after_fork() -> None:
+    for store in _STORES:
+        store.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
