@@ -11,9 +11,8 @@ if TYPE_CHECKING:
     from indexcache.attention.mtp import mtp_indices
     from indexcache.calibrate.distill.loss import distillation_loss
     from indexcache.calibrate.distill.trainer import distill
-    from indexcache.calibrate.search.greedy import search
+    from indexcache.calibrate.search.methods import search
     from indexcache.checkpoint.loader import load
-    from indexcache.hf.patch import patch
     from indexcache.hf.stages import run_layers
     from indexcache.ops import (
         PagedCache,
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
         topk,
         write_cache,
     )
+    from indexcache.patching import patch
     from indexcache.recording.record_replay import record, replay
     from indexcache.recording.trace import Trace
 
@@ -63,13 +63,13 @@ _HOMES = {
     "write_cache": "ops",
     "hadamard": "ops",
     "load": "checkpoint.loader",
-    "patch": "hf.patch",
+    "patch": "patching",
     "run_layers": "hf.stages",
     "mtp_indices": "attention.mtp",
     "record": "recording.record_replay",
     "replay": "recording.record_replay",
     "Trace": "recording.trace",
-    "search": "calibrate.search.greedy",
+    "search": "calibrate.search.methods",
     "distill": "calibrate.distill.trainer",
     "distillation_loss": "calibrate.distill.loss",
 }

@@ -13,12 +13,14 @@ from indexcache.pattern.config import Layers
 
 FORMAT = "indexcache.search"
 VERSION = 1
+METHODS = ("greedy", "profile")
 
 
 @dataclass(eq=False)
 class SearchResult:
     """A search, finished or not. `path` holds each step's pattern and loss, from the most indexers downward.
 
+    A profile measures no loss, so its `path` holds estimates of what each pattern adds, which serve only to rank them.
     `layer_passes` counts the decoder layers that each sample went through.
     """
 
@@ -30,6 +32,11 @@ class SearchResult:
     layer_passes: int = 0  # for each sample
     seconds: float = 0.0
     held_out: dict[str, Any] | None = field(default=None, repr=False)  # what the command adds
+
+    @property
+    def method(self) -> str:
+        """As `search` was given it."""
+        return self.identity.get("method", "greedy")
 
     @property
     def finished(self) -> bool:
@@ -48,7 +55,7 @@ class SearchResult:
 
     @property
     def loss(self) -> float:
-        """Of `pattern`, on the search's own samples."""
+        """Of `pattern`, on the search's own samples. For a profile it is the estimate."""
         return dict(self.path)[self.pattern]
 
     def save(self, path: str | os.PathLike[str]) -> None:

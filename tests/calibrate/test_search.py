@@ -12,6 +12,7 @@ import tiny
 from indexcache import Pattern, SearchResult, patch, search
 from indexcache.calibrate.search.evaluator import PatternEvaluator
 from indexcache.calibrate.search.greedy import paper_passes
+from indexcache.calibrate.sweep.stash import Stash
 
 BATCHES = [tiny.make_tokens(seed=1), tiny.make_tokens(1, 33, seed=2)]
 
@@ -75,6 +76,18 @@ def test_patterns_share_their_passes_and_memory_changes_no_result():
     assert results[0].path == results[1].path == results[2].path
     assert paper_passes(results[0], 8) > results[0].layer_passes
     assert len(ran) == len(BATCHES) * sum(result.layer_passes for result in results)
+
+
+def test_activations_on_disk_have_no_name_for_a_kill_to_leave_and_reuse_their_room(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    tensors = [{"hidden": torch.randn(3, 5).bfloat16(), "indices": torch.arange(n)} for n in (4, 6, 4)]
+    with contextlib.closing(Stash(memory=0)) as stash:
+        first, second = stash.put(tensors[0]), stash.put(tensors[1])
+        places = dict(first)
+        stash.release(first)
+        third = stash.put(tensors[2])
+        assert (third, list(tmp_path.iterdir())) == (places, [])
+        torch.testing.assert_close([stash.get(x, torch.device("cpu")) for x in (second, third)], tensors[1:])
 
 
 def test_the_model_is_left_as_it_was():

@@ -86,6 +86,8 @@ def test_an_array_of_messages_is_one_chat(tmp_path):
 SCHEMAS = [
     ({"instruction": "Hi", "input": "", "output": "Yo"}, CHAT),
     ({"instruction": "Hi", "input": "you", "output": "Yo"}, [{"role": "user", "content": "Hi\n\nyou"}, CHAT[1]]),
+    ({"system": "Be", "conversations": CHAT}, [{"role": "system", "content": "Be"}, *CHAT]),
+    ({"system": None, "conversations": CHAT}, CHAT),
     ({"system": "Be", "question": "Hi", "response": "Yo"}, [{"role": "system", "content": "Be"}, *CHAT]),
     ({"Question": "Hi", "Answer": 0}, [CHAT[0], {"role": "assistant", "content": "0"}]),
     ({"input": "Hi", "output": "Yo"}, CHAT),
@@ -164,3 +166,12 @@ def test_what_needs_the_extra_says_so_before_anything_is_read(tmp_path, monkeypa
             read_documents([str(tmp_path / "absent.txt"), name])
     with pytest.raises(RuntimeError, match=r"indexcache\[datasets\]"):
         read_dataset(str(tmp_path))
+
+
+def test_a_linked_subfolder_is_read_once_and_a_loop_ends(tmp_path):
+    for name in ("root/a.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(name)
+    for link, target in {"root/link": "elsewhere", "root/twin": "elsewhere", "elsewhere/back": "root"}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert read_documents([str(tmp_path / "root")]) == ["root/a.txt", "elsewhere/b.txt"]

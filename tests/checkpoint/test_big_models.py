@@ -111,8 +111,9 @@ def test_eval_and_generate_stream(miniature, tmp_path, capsys, reads):
     folder, twin = miniature("glm-5.2", "fp8")
     (text := tmp_path / "text.txt").write_text("A layer is read once for all of the windows. " * 8)
     options = ["--dtype", "float32", "--pattern", "FSSF"]
-    expected = _json(capsys, "eval", twin, "--text", text, *options)
-    found = _json(capsys, "eval", folder, "--text", text, "--max-memory", "0", *options)
+    loss_only = ["--text", text, "--questions", "0", *options]
+    expected = _json(capsys, "eval", twin, *loss_only)
+    found = _json(capsys, "eval", folder, "--max-memory", "0", *loss_only)
     assert (found["loss"], found["baseline"]["loss"]) == pytest.approx((expected["loss"], expected["baseline"]["loss"]))
     assert sum(entry.name == "model.layers.3.mlp.experts.0.up_proj.weight" for entry in reads) == 2
 

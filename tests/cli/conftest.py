@@ -23,7 +23,7 @@ class Command:
     def __init__(self, capsys):
         self.capsys = capsys
 
-    def _run(self, arguments):
+    def run(self, *arguments):
         self.capsys.readouterr()
         try:
             status = main(list(map(str, arguments)))
@@ -32,7 +32,7 @@ class Command:
         return status, *self.capsys.readouterr()
 
     def text(self, *arguments):
-        status, out, err = self._run(arguments)
+        status, out, err = self.run(*arguments)
         assert status == 0, err
         return out
 
@@ -40,7 +40,7 @@ class Command:
         return json.loads(self.text(*arguments, "--json"))
 
     def error(self, *arguments):
-        status, out, err = self._run(arguments)
+        status, out, err = self.run(*arguments)
         assert (bool(status), out, err.count("\n")) == (True, "", 1), err
         return err
 

@@ -62,6 +62,10 @@ def test_a_dense_model_is_searched_with_hidden_codes(cli, source, tmp_path):
     assert all(words in page for words in ("&lt;mine&gt;.txt", "<small>3</small>", "95% interval", "approximation"))
     assert "SGLang" not in page + search.render(report)
     assert '"index_topk":16' in search.render(report)
+    shown = cli.json("pattern", "search.json")
+    assert (shown["vllm"], shown["sglang"]) == (report["vllm"], None)
+    assert "SGLang" not in cli.text("pattern", source, "--pattern", "search.json", "--apply", "new.json")
+    assert json.loads(Path("new.json").read_text()).items() >= shown["config"].items()
     assert cli.json("generate", source, "--pattern", "search.json", "--max-new-tokens", 1)["top_k"] == 16
 
     # A search that began on loss alone goes on so.
@@ -147,3 +151,40 @@ def test_the_plan_for_heads_that_vary_by_layer_and_a_deep_vision_tower(cli, tmp_
     config.save_pretrained(tmp_path / "model")
     plan = cli.json("search", tmp_path / "model", "--top-k", 12, "--keep", "1/2", "--dry-run")
     assert (plan["full"], plan["keep"]) == (4, 2)
+
+
+def test_a_profile_is_a_search_that_the_greedy_method_refines(cli, converted):
+    command = "search", converted, "--keep", "1/2", "--samples", 1, *SMALL
+    plan, report = cli.json(*command, "--method", "profile", "--dry-run"), cli.json(*command, "--method", "profile")
+    assert plan["layer_passes"] == report["layer_passes"] == 12
+    assert (
+        report["held_out"]["searched"][-1]["pattern"]
+        == report["pattern"]
+        == cli.json("pattern", "search.json")["pattern"]
+    )
+    plan, refined = cli.json(*command, "--dry-run"), cli.json(*command)
+    assert refined["identity"]["profiled"] == [step["pattern"] for step in report["path"]]
+    assert plan["method"] == "greedy"
+
+
+def test_a_plan_from_a_config_file_says_what_will_not_fit_and_what_a_profile_costs(cli, tmp_path):
+    sizes = {"num_hidden_layers": 30, "hidden_size": 1 << 16, "intermediate_size": 1 << 20, "num_attention_heads": 8}
+    keys = tiny.make_config("llama", **sizes).to_json_string()
+    (tmp_path / "big.json").write_bytes(keys.replace("\n", "\r\n").encode("utf-8-sig"))
+    status, out, _ = cli.run("search", "big.json", "--top-k", 16, "--dry-run")
+    assert (status, "give a --max-memory" in out, "With --method profile" in out) == (1, True, True)
+    streamed = "search", "big.json", "--top-k", 16, "--dry-run", "--max-memory", "1GiB"
+    plan, profile = cli.json(*streamed), cli.json(*streamed, "--method", "profile")
+    assert plan["layer_passes"] > 10 * profile["layer_passes"]
+    (tmp_path / "big.json").write_text("{")
+    assert "big.json is not valid JSON" in cli.error("search", "big.json", "--dry-run")
+
+
+def test_pattern_reads_a_dense_models_layers_as_transformers_does_and_takes_a_hub_name(cli, tmp_path, monkeypatch):
+    keys = {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 8, "sliding_window_pattern": 2}
+    (tmp_path / "gemma.json").write_text(json.dumps(keys))
+    files = {("maker/model-1.5", "config.json"): tmp_path / "gemma.json"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: files[name])
+    report = cli.json("pattern", "maker/model-1.5", "--pattern", "FSF", "--top-k", 64, "--apply", "new.json")
+    assert (report["python"], report["vllm"]) == ('indexcache.patch(model, "FSF", top_k=64)', None)
+    assert cli.json("pattern", "new.json")["python"] == report["python"]

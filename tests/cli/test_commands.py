@@ -57,7 +57,7 @@ def test_eval_gives_the_models_own_loss(cli, converted, text, monkeypatch):
     monkeypatch.setattr("indexcache.calibrate.text_loss._PASS_TOKENS", 50)
     model = AutoModelForCausalLM.from_pretrained(converted, index_topk=8)
     ids = AutoTokenizer.from_pretrained(converted)(TEXT, return_tensors="pt").input_ids
-    command = "eval", converted, "--text", text, "--context", 200, "--dtype", "float32"
+    command = "eval", converted, "--text", text, "--context", 200, "--dtype", "float32", "--questions", 0
     report = cli.json(*command)
     patch(model)
     assert report["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
@@ -71,12 +71,33 @@ def test_eval_of_a_dense_model_stands_beside_the_unpatched_one(cli, source, text
     model = AutoModelForCausalLM.from_pretrained(source)
     ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids
     options = "--top-k", 16, "--freq", 2, "--dtype", "float32", "--lengths", 400, 200, "--questions", 3
+    options += "--kinds", "prose", "Chains", "--copy-tokens", 5
     report = cli.json("eval", source, "--text", text, *options)
     assert report["baseline"]["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
     patch(model, "FFSF", top_k=16)
     assert report["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
-    assert [(x["tokens"], x["questions"]) for x in report["retrieval"]["lengths"]] == [(200, 3), (400, 3)]
-    assert all(words in evaluate.render(report) for words in ("an approximation", "unpatched model finds 0"))
+    assert [(x["tokens"], x["questions"]) for x in report["retrieval"]["lengths"]] == [(200, 3), (400, 6)]
+    assert (report["copying"]["context"], report["copying"]["tokens"]) == (400, 5)
+    assert all(
+        words in evaluate.render(report) for words in ("an approximation", "model finds 0", "chains", "+/-", "a copy")
+    )
+
+
+def test_eval_fails_beyond_a_threshold_and_warns_beyond_the_models_limit(cli, source, text, monkeypatch):
+    command = "eval", source, "--text", text, "--top-k", 16, "--questions", 0
+    status, out, err = cli.run(*command, "--context", 50_000, "--json")
+    assert (status, "--context is over the 512 tokens" in err) == (0, True)
+    monkeypatch.setattr("indexcache.calibrate.text_loss.added_loss", lambda *_: {"mean": 0.04, "margin": 0.01})
+    assert [cli.run(*command, "--max-added-loss", limit)[0] for limit in (0.03, 0.05)] == [1, 0]
+
+    marks = {None: [True] * 4, "FFFF": [True] * 3 + [False]}
+    monkeypatch.setattr("indexcache.calibrate.comparison.ask", lambda *_: marks)
+    command += "--questions", 4, "--kinds", "prose", "--copy-tokens", 0, "--min-answers"
+    assert cli.json(*command, "75%")["retrieval"]["lengths"][0]["tokens"] == 512
+    status, out, _ = cli.run(*command, 0.8)
+    assert (status, "FAILED: 3 answers are under 80% of the unpatched model's 4" in out) == (1, True)
+    marks[None] = [False] * 4
+    assert cli.run(*command, 0.8)[0] == 1
 
 
 def test_generate_streams_what_transformers_generates(cli, source, monkeypatch, capsys):
@@ -100,6 +121,7 @@ def test_generate(cli, converted, text):
     report = cli.json(*command, "--temperature", 1, "--seed", 3)
     assert (report["prompt_tokens"], report["new_tokens"]) == (len(TEXT), 12)
     assert report["text"] == cli.json(*command, "--temperature", 1, "--seed", 3)["text"] != cli.json(*command)["text"]
+    assert cli.json(*command, "--prompt", "Once upon a time")["prompt"] == f"{TEXT}\nOnce upon a time"
     assert cli.text("generate", converted, "--prompt", "a\x1b[2J", "--max-new-tokens", 1).startswith("a\\x1b[2J")
 
 
@@ -107,7 +129,8 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     command = "demo", "--source", source, "--tokens", 400, "--dtype", "float32"
     report = cli.json(*command)
-    assert native_calls.count("select") == (4 + 1) + (1 + 16)  # the race, and a prompt and its next tokens
+    assert native_calls.count("select") == 4 + 1  # the race
+    assert native_calls.count("pooled_scores") == 1 + 16  # the dense model's prompt and its next tokens
     dense, shared = report["dense"]["runs"]
     assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSSS")
     assert 0 < abs(shared["perplexity"] - dense["perplexity"]) < 0.1 * dense["perplexity"]
@@ -160,7 +183,13 @@ def test_errors_take_one_line(cli, converted, source, text, tmp_path):
     for arguments, cause in [
         ((), "COMMAND"),
         (("pattern", tmp_path), "config.json"),
-        (("pattern", source), "no DSA indexer"),
+        (("pattern", source), "--pattern auto"),
+        (("pattern", converted, "--top-k", 4), "for a dense model"),
+        (("llama", "--pattern", "auto"), "needs the model"),
+        ((*run, "--lengths", 100_000_000), "at most 1,048,576"),
+        ((*run, "--min-answers", "95%", "--questions", 0), "above 0"),
+        (("chat", converted), "chat template"),
+        (("chat", converted, "--file", tmp_path / "empty.txt"), "no text"),
         (("pattern", converted, "--freq", 0), "at least 1"),
         ((*run, "--pattern", "FSX"), "position 2"),
         ((*run, "--pattern", "FS"), "position 2 is missing"),

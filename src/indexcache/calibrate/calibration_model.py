@@ -18,8 +18,7 @@ from indexcache.hf.compat import require_transformers
 from indexcache.hf.installation import Installation, existing_installation, install
 from indexcache.hf.layout import find_layout
 from indexcache.hf.partial import PartialRunner
-from indexcache.hf.patch import config_pattern
-from indexcache.hf.patch_options import checked_options, with_top_k
+from indexcache.hf.patch_options import checked_options, config_pattern, with_top_k
 from indexcache.pattern import Pattern
 
 _MAX_LOGITS = 1 << 25  # held at a time

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from indexcache.calibrate.intervals import Difference
+from indexcache.calibrate.intervals import Difference, Standing
 
 
 def approximation(top_k: int) -> str:
@@ -18,8 +18,8 @@ def on_search(held_out: dict[str, Any]) -> list[str]:
     else:
         ranking = f"It is {'better' if against_uniform['mean'] < 0 else 'worse'} than a uniform pattern"
     sentences = [
-        f"The searched pattern changes the {baseline} model's loss by {_nats(added)}.",
-        f"{ranking}: the difference is {_nats(against_uniform)}.",
+        f"The searched pattern changes the {baseline} model's loss by {nats(added)}.",
+        f"{ranking}: the difference is {nats(against_uniform)}.",
     ]
     if held_out["retrieval"] is not None:
         sentences.append(on_retrieval(held_out["retrieval"], "searched"))
@@ -29,7 +29,7 @@ def on_search(held_out: dict[str, Any]) -> list[str]:
 def on_retrieval(report: dict[str, Any], name: str) -> str:
     found, difference = report["found"], report["difference"][name]
     counts = (
-        f"It finds {found[name]} of {report['questions']} hidden codes, where the {report['baseline']} model finds "
+        f"It finds {found[name]} of {report['questions']} answers, where the {report['baseline']} model finds "
         f"{found['baseline']} ({100 * difference['mean']:+.0f} +/- {100 * difference['margin']:.0f} points)"
     )
     if not found["baseline"]:
@@ -41,19 +41,39 @@ def on_retrieval(report: dict[str, Any], name: str) -> str:
     return f"{counts}: no change is shown, but one within that margin would be missed."
 
 
+def on_standing(standing: Standing, baseline: str) -> str:
+    changes = f"Of the same questions it loses {standing['lost']} and gains {standing['gained']}"
+    aim = f"{standing['share']:.0%} as many answers as the {baseline} model"
+    if standing["is_reached"] is not None:
+        return f"{changes}, so it finds {'at least' if standing['is_reached'] else 'under'} {aim}."
+    more = standing["more_questions"]
+    remedy = "It is too close to that to tell" if more is None else f"About {more:,} more questions would settle it"
+    return f"{changes}, which leaves in doubt whether it finds {aim}. {remedy}."
+
+
+def on_copying(report: dict[str, Any], baseline: str) -> str:
+    own, other = report["patched"], report["baseline"]
+    return (
+        f"Generating a copy of a passage of {report['tokens']:,} tokens, it reproduces {own['copied']:,}, and "
+        f"{own['before_error']:,} before any error ({baseline}: {other['copied']:,} and {other['before_error']:,})."
+    )
+
+
 def retrieval_rows(report: dict[str, Any]) -> list[list[str]]:
-    """A heading, and the codes found by each model at each length and depth."""
+    """A heading, and the answers found by each model at each length: in all, by kind, and by depth."""
     bands = len(report["lengths"][0]["depths"])
     depths = [f"{100 * band // bands}-{100 * (band + 1) // bands}%" for band in range(bands)]
-    rows = [["codes found", "tokens", "all", *depths]]
+    kinds = list(report["kinds"]) if len(report["kinds"]) > 1 else []
+    rows = [["found", "tokens", "all", *kinds, *depths]]
     for length in report["lengths"]:
+        parts = [length, *(length["kinds"][kind] for kind in kinds), *length["depths"]]
         for name in report["found"]:
-            cells = [f"{part['found'][name]}/{part['questions']}" for part in (length, *length["depths"])]
+            cells = [f"{part['found'][name]}/{part['questions']}" for part in parts]
             rows.append([report["baseline"] if name == "baseline" else name, f"{length['tokens']:,}", *cells])
     return rows
 
 
-def _nats(difference: Difference) -> str:
+def nats(difference: Difference) -> str:
     if difference["margin"] is None:
         return f"{difference['mean']:+.4f} nats a token, on a single sample"
     return f"{difference['mean']:+.4f} +/- {difference['margin']:.4f} nats a token"

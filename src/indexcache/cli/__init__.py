@@ -17,6 +17,7 @@ _COMMANDS = {
     "convert": "convert",
     "eval": "evaluate",
     "generate": "generate",
+    "chat": "chat",
     "llama": "launch",
     "pattern": "pattern",
     "search": "search",

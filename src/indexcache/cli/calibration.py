@@ -58,6 +58,7 @@ def job(arguments: argparse.Namespace, samples: int) -> Iterator[Job]:
     with _ranks(arguments) as rank:
         described = models.describe(arguments)
         length, tokenizer = sample_length(arguments, described), described.tokenizer
+        described.warn_if_too_long("--tokens", length)
         content = sample_text() if documents is None else data.joined(documents, tokenizer)
         splits = [(content[:cut], content[cut:]) for cut in (len(content) * 4 // 5, len(content) // 2)]
         for first, rest in splits if others is None else [(content, data.joined(others, tokenizer))]:

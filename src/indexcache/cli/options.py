@@ -1,13 +1,17 @@
 """Options that several commands share, and what they lead to."""
 
 import argparse
+import contextlib
+import math
 import sys
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from indexcache.checkpoint.budget import parse_size
-from indexcache.pattern import Pattern
+from indexcache.pattern import Pattern, placed
 from indexcache.pattern.config import Layers
+from indexcache.pattern.letters import is_auto
 from indexcache.search_result import named_search
 
 if TYPE_CHECKING:
@@ -23,6 +27,21 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
+def amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of at least 0, not {text!r}")
+
+
+def share(text: str) -> Fraction:
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        value = Fraction(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
+        if 0 < value <= 1:
+            return value
+    raise argparse.ArgumentTypeError(f"must be a share above 0 and at most 1, such as 1/4, not {text!r}")
+
+
 def size(text: str) -> int:
     try:
         return parse_size("it", text)
@@ -30,19 +49,20 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be a size such as 512MiB or 20GiB, not {text!r}") from None
 
 
-def add_pattern(parser: argparse.ArgumentParser) -> None:
+def add_pattern(parser: argparse.ArgumentParser, with_auto: bool = False) -> None:
+    kinds = "letters, auto," if with_auto else "letters,"
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--pattern", metavar="P", help="letters, or a search's .json file (default: the config's)")
+    group.add_argument("--pattern", metavar="P", help=f"{kinds} or a search's .json file (default: the config's)")
     group.add_argument("--freq", metavar="N", type=at_least(1), help="keep every Nth indexer, as index_topk_freq does")
 
 
 def chosen_pattern(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pattern | None:
-    """The pattern that the options give for a config, if they give one."""
+    """The pattern that the options give for a config, if they give one. "auto" needs more than a config."""
     layers = Layers.of(keys)
-    if arguments.pattern is not None:
-        search = named_search(arguments.pattern)
-        pattern = Pattern(arguments.pattern) if search is None else search.pattern
-        return Pattern(layers.long(str(pattern)))
+    if search := named_search(arguments.pattern):
+        return placed(layers.long(str(search.pattern)), layers)
+    if arguments.pattern is not None and not is_auto(arguments.pattern):
+        return Pattern(layers.long(str(Pattern(arguments.pattern))))
     if arguments.freq is not None:
         return Pattern.uniform(len(layers.lettered), arguments.freq, keys.get("index_skip_topk_offset", 2))
     return None
@@ -54,7 +74,7 @@ def add_questions(parser: argparse.ArgumentParser, default: int) -> None:
         metavar="N",
         type=at_least(0),
         default=default,
-        help="of the retrieval test, at each length; 0 leaves it out (default: %(default)s)",
+        help="of the retrieval test, for each kind and length; 0 leaves it out (default: %(default)s)",
     )
 
 

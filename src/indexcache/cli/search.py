@@ -1,22 +1,28 @@
 """Find the sharing pattern with the least loss on some text, and write a report."""
 
 import argparse
-from fractions import Fraction
 from typing import Any
 
 from indexcache.calibrate import verdict
 from indexcache.cli import calibration, info, options, pattern, search_plan, text
 from indexcache.cli import model_options as models
 from indexcache.files import require_library, require_writable_file, user_path
-from indexcache.search_result import SearchResult, is_search_file, require_search_output
+from indexcache.search_result import METHODS, SearchResult, is_search_file, require_search_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.configure(parser, with_pattern=False)
     parser.add_argument(
+        "--method",
+        choices=METHODS,
+        type=str.lower,
+        default="greedy",
+        help="a profile takes one forward and one backward pass; greedy, the default, refines one that is at --out",
+    )
+    parser.add_argument(
         "--keep",
         metavar="SHARE",
-        type=_share,
+        type=options.share,
         default="1/4",
         help="of the indexers, as 1/4, 0.25 or 25%% (default: 1/4)",
     )
@@ -51,7 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if arguments.dry_run:
-        return {"dry_run": True, **search_plan.make(arguments)}
+        plan = search_plan.make(arguments)
+        return {"dry_run": True, **plan, "failures": search_plan.obstacles(plan)}
 
     from indexcache.calibrate.search import report as html
 
@@ -62,17 +69,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         raise ValueError("--out and --report name the same file")
     html.check_replaceable(page)
     plan = search_plan.make(arguments)
-    search_plan.require_disk(plan)
+    if obstacles := search_plan.obstacles(plan):
+        raise OSError(obstacles[0])
     if is_big := arguments.max_memory is not None:  # its checks read every weight, which the user should not wait for
         search_plan.announce(plan)
 
     with calibration.job(arguments, arguments.samples) as job:
         from indexcache.calibrate.calibration_model import CalibrationModel
         from indexcache.calibrate.ranks import Ranks
-        from indexcache.calibrate.search.greedy import Search, paper_passes
+        from indexcache.calibrate.search.greedy import paper_passes
         from indexcache.calibrate.search.held_out import assess
+        from indexcache.calibrate.search.methods import Search
 
-        chosen = {name: getattr(arguments, name) for name in ("exact", "stages", "memory")}
+        chosen = {name: getattr(arguments, name) for name in ("method", "exact", "stages", "memory")}
         samples, answers = _with_codes(arguments, job)
         model = CalibrationModel(job.model)
         search = Search(model, samples, arguments.keep, Ranks.current(), arguments.out, answers=answers, **chosen)
@@ -86,8 +95,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     report = {
         **job.report,
         **result.to_json(),
-        **pattern.engine_flags(result.pattern.to_config() | model.option_keys),
-        "engines": (["vLLM"] if model.family.is_dense else ["vLLM", "SGLang"]) * model.family.engines_share,
+        **pattern.engine_flags(model.family, result.pattern.to_config() | model.option_keys),
+        "engines": pattern.engines_for(model.family),
         "verdict": verdict.on_search(result.held_out),
         "streamed": model.is_streamed,
         "samples": len(job.samples),
@@ -102,7 +111,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 def render(report: dict[str, Any]) -> str:
     if report.get("dry_run"):
-        return search_plan.render(report)
+        return "\n\n".join([search_plan.render(report), *(f"FAILED: {reason}" for reason in report["failures"])])
     held, baseline = report["held_out"], report["held_out"]["baseline"]
     points = {"all": held["searched"][0], "uniform": held["uniform"][-1], "searched": held["searched"][-1]}
     rows = [["", "pattern", "held-out loss"]]
@@ -139,16 +148,6 @@ def _with_codes(arguments: argparse.Namespace, job: calibration.Job) -> tuple[li
     samples = [hide_codes(x[0].tolist(), job.tokenizer, codes, f"search {i}") for i, x in enumerate(job.samples)]
     answers = [sample.answers for sample in samples] if any(sample.questions for sample in samples) else None
     return [sample.tokens for sample in samples], answers
-
-
-def _share(value: str) -> Fraction:
-    try:
-        share = Fraction(value.strip().removesuffix("%")) / (100 if value.strip().endswith("%") else 1)
-    except (ValueError, ZeroDivisionError):
-        share = Fraction(0)
-    if not 0 < share <= 1:
-        raise argparse.ArgumentTypeError(f"must be a share above 0 and at most 1, such as 1/4, not {value!r}")
-    return share
 
 
 def _stages(value: str) -> int | list[int]:

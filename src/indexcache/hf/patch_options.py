@@ -9,6 +9,8 @@ from indexcache.attention import dense
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, Options
 from indexcache.hf.layout import ModelLayout
 from indexcache.ops import arguments
+from indexcache.pattern import Pattern
+from indexcache.pattern import config as config_keys
 
 
 def checked_options(
@@ -56,3 +58,14 @@ def with_top_k(layout: ModelLayout, options: Options, top_k: int) -> Options:
     sink = None if options.sink_tokens == defaults.sink_tokens else options.sink_tokens
     local = None if options.local_tokens == defaults.local_tokens else options.local_tokens
     return checked_options(layout, options.backend, options.int8, top_k, sink, local)
+
+
+def config_pattern(layout: ModelLayout) -> Pattern:
+    if not layout.indexed:
+        return Pattern("F")
+    keys = config_keys.read_config(layout.config)
+    pattern = Pattern(config_keys.read_letters(keys))
+    # transformers fills indexer_types when it builds a config, so a key set later silently does nothing.
+    if ("index_topk_pattern" in keys or "index_topk_freq" in keys) and (other := config_keys.vllm_disagreement(keys)):
+        warnings.warn(other, stacklevel=3)
+    return pattern

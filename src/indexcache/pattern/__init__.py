@@ -91,9 +91,16 @@ def placed(letters: str | Pattern, layers: Layers) -> Pattern:
     return pattern
 
 
-def with_pattern(config: Mapping[str, Any], pattern: Pattern) -> dict[str, Any]:
-    """A copy of a config.json that every engine reads as this pattern."""
-    overrides = placed(pattern, Layers.of(config_keys.read_config(config))).to_config()
+def is_untested_uniform(pattern: Pattern) -> bool:
+    """Whether it keeps every Nth layer, and was typed rather than found for a model's layers."""
+    size = len(pattern)
+    schedules = (spelling.uniform(size, freq, offset) for freq in range(2, size + 1) for offset in (1, 2))
+    return pattern._layers is None and "S" in pattern and str(pattern) in schedules
+
+
+def with_pattern(config: Mapping[str, Any], pattern: Pattern, layers: Layers | None = None) -> dict[str, Any]:
+    """A copy of a config.json that every engine reads as this pattern. `layers` is for one that does not list them."""
+    overrides = placed(pattern, layers or Layers.of(config_keys.read_config(config))).to_config()
     outdated = (*config_keys.SCHEDULE_KEYS, config_keys.INDEXED_LAYERS_KEY)
 
     def updated(keys: Mapping[str, Any]) -> dict[str, Any]:

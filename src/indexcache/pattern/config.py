@@ -10,6 +10,7 @@ from indexcache import families
 from indexcache.families.base_family import ConfigKeys, listed
 from indexcache.files import read_json_object
 from indexcache.pattern import letters as spelling
+from indexcache.protocols import Config
 
 SCHEDULE_KEYS = ("index_topk_freq", "index_skip_topk_offset")
 PATTERN_KEYS = ("indexer_types", "index_topk_pattern", *SCHEDULE_KEYS)  # the first that is present decides
@@ -70,6 +71,11 @@ def read_config(config: Any) -> dict[str, Any]:
     if isinstance(config.get("text_config"), Mapping):
         return read_config({"model_type": config.get("model_type"), **config["text_config"]})
     return {key: value for key, value in config.items() if value is not None}
+
+
+def context_limit(config: Config) -> int:
+    """The tokens that a text model was made for. One that states no limit gets a million."""
+    return getattr(config, "max_position_embeddings", None) or 1 << 20
 
 
 def require_indexer(keys: ConfigKeys) -> None:

@@ -5,8 +5,14 @@ MAX_LAYERS = 1 << 16
 _NO_SOURCE = "but the first layer has no earlier F to share with"
 
 
+def is_auto(pattern: object) -> bool:
+    return isinstance(pattern, str) and pattern.strip().lower() == "auto"
+
+
 def cleaned(text: str) -> str:
     """The letters in upper case and without white space, if they are a pattern."""
+    if is_auto(text):
+        raise ValueError('the pattern "auto" needs the model in transformers, as in `patch`; give letters or a search')
     letters = "".join(text.split())
     if not letters:
         raise ValueError("pattern is empty; give one F or S for each layer")

@@ -1,8 +1,9 @@
 """Text as users have it: documents from files, folders and datasets. docs/text.md has the formats."""
 
 import importlib
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from indexcache.calibrate.corpus import file_kinds
@@ -57,11 +58,22 @@ def read_dataset(name: str, column: str | None = None) -> list[Document]:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    files = sorted(file for file in visible if file_kinds.suffix(file) in file_kinds.SUFFIXES and file.is_file())
+    files = sorted(x for x in _visible_files(path) if file_kinds.suffix(x) in file_kinds.SUFFIXES and x.is_file())
     if not files:
         raise ValueError(f"{path} holds no {', '.join(file_kinds.SUFFIXES)} files")
     return files
+
+
+def _visible_files(root: Path) -> Iterator[Path]:
+    """Links to folders are followed, but each folder is read once, so a loop ends."""
+    seen: set[Path] = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
 def _record_documents(reader: file_kinds.Reader, file: Path, is_named: bool) -> list[Document]:

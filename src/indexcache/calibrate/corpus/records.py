@@ -34,7 +34,7 @@ def document_of(record: Any, place: str, column: str | None = None) -> Document:
         values = [record[name] for name in wanted_fields(list(record), column, place)]
     for value in values:
         if isinstance(value, str | list) and (document := _document(value, place)):
-            return document
+            return document if column is not None else _with_system(document, fields, place)
     if column is None and (exchange := _exchange(fields, place)) is not None:
         return exchange
     if values and all(isinstance(value, str | list | None) for value in values):
@@ -75,6 +75,21 @@ def _document(value: str | list[Any], place: str) -> Document:
     return _chat([_message(message, place) for message in value])
 
 
+def _with_system(document: Document, fields: dict[str, Any], place: str) -> Document:
+    """ShareGPT keeps a chat's system message beside it. One among the messages wins."""
+    if isinstance(document, str) or document[0]["role"] == "system":
+        return document
+    return [*_turns(fields, "system", "system", place), *document]
+
+
+def _turns(fields: dict[str, Any], role: str, name: str, place: str) -> list[Message]:
+    value = fields.get(name)
+    if isinstance(value, list) and all(map(is_message, value)):
+        return [_message(message, place) for message in value]
+    content = _content(value, f'{place}, "{name}",')
+    return [{"role": role, "content": content}] if content else []
+
+
 def _exchange(fields: dict[str, Any], place: str) -> Document | None:
     """A request and its reply, if the record has a field for each."""
     request, reply = _fullest(fields, _REQUESTS), _fullest(fields, _REPLIES)
@@ -83,19 +98,12 @@ def _exchange(fields: dict[str, Any], place: str) -> Document | None:
     if (request, reply) == ("prompt", "completion") and all(isinstance(fields[x], str) for x in (request, reply)):
         return _document(fields[request] + fields[reply], place)  # a completion continues its prompt
 
-    def turns(role: str, name: str) -> list[Message]:
-        value = fields.get(name)
-        if isinstance(value, list) and all(map(is_message, value)):
-            return [_message(message, place) for message in value]
-        content = _content(value, f'{place}, "{name}",')
-        return [{"role": role, "content": content}] if content else []
-
-    asked = turns("user", request)
+    asked = _turns(fields, "user", request, place)
     contexts = [fields.get(name) for name in _CONTEXTS if name != request]
     for context in contexts:
         if asked and isinstance(context, str) and context.strip():
             asked[-1]["content"] += f"\n\n{mended(context)}"
-    return _chat([*turns("system", "system"), *asked, *turns("assistant", reply)])
+    return _chat([*_turns(fields, "system", "system", place), *asked, *_turns(fields, "assistant", reply, place)])
 
 
 def _chat(messages: list[Message]) -> list[Message]:

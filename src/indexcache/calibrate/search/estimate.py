@@ -9,15 +9,14 @@ from dataclasses import dataclass
 import torch
 
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.search import schedule
+from indexcache.calibrate.search import held_out, profile, schedule
 from indexcache.calibrate.sweep.run import group_size, lane_counts
 from indexcache.checkpoint.budget import Kind
 from indexcache.checkpoint.sizes import Sizes
 from indexcache.search_result import SearchResult
 
 DISK_RATE = 2e9  # bytes a second, as from one NVMe drive
-_REPORT_PATTERNS = 9  # whose held-out loss is measured
-_OTHER_REPORT_PASSES = (9, 1, 1, 1)  # in its other sweeps: retrieval, the overlap and two timings
+_OTHER_REPORT_PASSES = (6, 1, 1, 1)  # in its other sweeps: retrieval, the overlap and two timings
 _EFFICIENCY = 0.6  # of a whole layer, against one large product
 _SECONDS_PER_CALL = 1e-3  # of a layer, in Python
 
@@ -53,10 +52,16 @@ def estimate(model: CalibrationModel, sizes: Sizes, result: SearchResult, work: 
     lane_bytes = hidden_bytes + work.tokens * 4 * model.top_k
     together = group_size(hidden_bytes, work.memory)
     streamed = [part for part in sizes.parts if not part.is_resident and part.kind != Kind.EMBEDDING]
-    sweeps = [lane_counts(patterns, model.indexed_layers, model.depth) for patterns in _rehearse(result)]
-    # For each sweep, the passes through each layer, of all the samples.
-    work_done = [[lanes * work.samples for lanes in sweep] for sweep in sweeps]
-    work_done += [[passes] * model.depth for passes in (_REPORT_PATTERNS * work.held_out, *_OTHER_REPORT_PASSES)]
+    # For each sweep, the passes through each layer: of one sample, and then of all. `waiting` lanes are held at once.
+    if result.method == "profile":
+        sweeps = [] if result.finished else [[1] * model.depth] * profile.PASSES
+        work_done, waiting = sweeps * work.samples, model.depth
+    else:
+        sweeps = [lane_counts(patterns, model.indexed_layers, model.depth) for patterns in _rehearse(result)]
+        work_done = [[lanes * work.samples for lanes in sweep] for sweep in sweeps]
+        waiting = max((sweep[-1] for sweep in sweeps), default=0)
+    reported = 2 * held_out.POINTS[result.method] + 1  # patterns whose held-out loss is measured
+    work_done += [[passes] * model.depth for passes in (reported * work.held_out, *_OTHER_REPORT_PASSES)]
 
     read, flops, is_reread = sum(part.stored_bytes for part in streamed), 0.0, False  # the fingerprint reads them once
     for passes in work_done:
@@ -71,7 +76,7 @@ def estimate(model: CalibrationModel, sizes: Sizes, result: SearchResult, work: 
     rate, calls = _matmul_rate(work), sum(map(sum, work_done))
     compute = flops * work.tokens / (rate * _EFFICIENCY) + calls * _SECONDS_PER_CALL
     # A resident model takes its samples one at a time.
-    lanes = [passes[-1] for passes in work_done] if streamed else [_REPORT_PATTERNS, *(x[-1] for x in sweeps)]
+    lanes = [waiting, reported, *(passes[-1] for passes in work_done if streamed)]
     resident = sum(part.stored_bytes for part in sizes.parts if part.is_resident)
     return Estimate(
         sweeps=len(sweeps),

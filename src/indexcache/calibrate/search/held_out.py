@@ -14,14 +14,15 @@ from indexcache.attention.indexing import Indexing
 from indexcache.attention.sharing import ForwardPass
 from indexcache.calibrate import intervals
 from indexcache.calibrate.calibration_model import CalibrationModel
-from indexcache.calibrate.comparison import compare_retrieval, default_lengths
+from indexcache.calibrate.comparison import compare_retrieval
 from indexcache.calibrate.data import spread
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.sweep.run import DEFAULT_MEMORY, Letters, sweep
 from indexcache.protocols import Tokenizer
 from indexcache.search_result import SearchResult
 
-_POINTS = 4  # numbers of indexers at which the loss is measured, besides all of them
+# The numbers of indexers at which the loss is measured, besides all of them. A profile is for those in a hurry.
+POINTS = {"greedy": 4, "profile": 1}
 _OVERLAP_QUERIES = 64
 
 
@@ -37,7 +38,7 @@ def assess(
     """`questions` is the size of the retrieval test at each length."""
     batches, start, length = model.checked_batches(batches), result.identity["start"], batches[0].shape[1]
     path = [str(pattern) for pattern, _ in result.path if str(pattern).count("F") >= result.keep]
-    searched = [start, *spread(path[:0:-1], _POINTS)[::-1]]
+    searched = [start, *spread(path[:0:-1], POINTS[result.method])[::-1]]
     curves = {"searched": searched, "uniform": [uniform(start, pattern.count("F")) for pattern in searched]}
     final = {name: patterns[-1] for name, patterns in curves.items()}
 
@@ -47,7 +48,8 @@ def assess(
         baseline = losses[model.baseline_pattern]
         timed = {"all": start, "searched": final["searched"]} | ({"unpatched": None} if model.family.is_dense else {})
         seconds, overlap = _seconds(model, timed, batches[0]), _overlap(model, start, batches[0])
-    text, lengths = torch.cat([tokens[0] for tokens in batches]).tolist(), default_lengths(model, length)
+    text = torch.cat([tokens[0] for tokens in batches]).tolist()
+    lengths = [tokens for tokens in (length // 2, length) if tokens > model.dense_length]
     return {
         "samples": len(batches),
         "tokens": length,

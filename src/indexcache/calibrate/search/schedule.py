@@ -4,6 +4,8 @@ The paper measures every Full layer at every step. But the cost of making one Sh
 Full layer before it, whose indices it would take, and the one after it, where that would end. So the default search
 measures a layer again when one of those has gone, or when it is among the cheapest. While many layers remain, it also
 takes several steps in a sweep, of layers that are not next to each other.
+
+To refine a profile, the path follows the profile's patterns until the last steps, which are the ones that cost most.
 """
 
 import math
@@ -17,6 +19,7 @@ _RUINED = 1e30  # stands for a loss that is not finite, which JSON cannot hold
 _LAYERS_FOR_A_STEP = 9  # of those that are Full, for each step that a sweep takes
 _LAYERS_FOR_A_TRIAL = 4
 _MIN_TRIALS = 7
+_REFINED_FROM = 1.5  # times the Full layers that are to be kept
 
 
 class Sweep(NamedTuple):
@@ -24,27 +27,30 @@ class Sweep(NamedTuple):
     base: str  # the last pattern of the path, once they have
     trials: dict[int, str]  # by place: `base` with that letter made S
     known: dict[str, float]  # the loss of a step that was a trial of the sweep before
+    rivals: list[str]  # in the last sweep: the profile's result, which takes the place of `base` if it is better
 
     @property
     def patterns(self) -> list[str]:
         """Those to measure."""
-        return [*(step for step in self.steps if step not in self.known), *self.trials.values()]
+        return [*(step for step in self.steps if step not in self.known), *self.trials.values(), *self.rivals]
 
 
 def next_sweep(result: SearchResult) -> Sweep:
     path = [str(pattern) for pattern, _ in result.path]
-    steps = _next_steps(result, path) if path else [result.identity["start"]]
+    start, *profiled = result.identity.get("profiled", [result.identity["start"]])
+    opening = [start, *(x for x in profiled if x.count("F") >= _REFINED_FROM * result.keep)]
+    steps = _next_steps(result, path) if path else opening
     known = {x: loss for x, loss in _latest_trials(result).items() if x in steps}
     path += steps
     base = path[-1]
     if (count := base.count("F")) <= result.keep:
-        return Sweep(steps, base, {}, known)
+        return Sweep(steps, base, {}, known, [x for x in profiled if x.count("F") == count and x != base])
 
     unknown = _unknown(result, path)
     older = [place for place in _by_cost(result, base) if place not in unknown and result.costs[place][1] < len(path)]
     room = max(_MIN_TRIALS, count // _LAYERS_FOR_A_TRIAL) - len(unknown)
     trials = {place: _shared(base, place) for place in sorted(unknown + older[: max(0, room)])}
-    return Sweep(steps, base, trials, known)
+    return Sweep(steps, base, trials, known, [])
 
 
 def record(result: SearchResult, sweep: Sweep, losses: Mapping[str, float]) -> None:
@@ -53,6 +59,9 @@ def record(result: SearchResult, sweep: Sweep, losses: Mapping[str, float]) -> N
         raise ValueError(f"the loss is {losses[sweep.base]}; the model's weights or activations are not finite")
     finite = sweep.known | {pattern: loss if math.isfinite(loss) else _RUINED for pattern, loss in losses.items()}
     result.path += [(Pattern(pattern), finite[pattern]) for pattern in sweep.steps]
+    for rival in sweep.rivals:
+        if finite[rival] < result.path[-1][1]:
+            result.path[-1] = Pattern(rival), finite[rival]
     result.costs = {place: cost for place, cost in result.costs.items() if sweep.base[place] == "F"}
     for place, trial in sweep.trials.items():
         result.costs[place] = finite[trial] - result.path[-1][1], len(result.path)

@@ -33,7 +33,7 @@ def sweep(
 ) -> dict[Letters, list[_T]]:
     """For each pattern and sample, `measure` of the sample's number and the decoder's output.
 
-    `memory` bounds the bytes of activations; more go to a temporary folder. It changes the model's patch.
+    `memory` bounds the bytes of activations; more go to a temporary file. It changes the model's patch.
     """
     results: dict[Letters, dict[int, _T]] = {pattern: {} for pattern in patterns}
     numbers = list(range(len(samples)))
