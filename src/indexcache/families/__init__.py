@@ -68,7 +68,8 @@ def refusal(keys: ConfigKeys) -> str | None:
 def dense_needs(model_type: str, option: str) -> str:
     """Why a dense model is not patched without `option`, which gives k."""
     return (
-        f"{model_type} is a dense model, so it needs {option}: how many keys each query attends to, such as 256. "
+        f"{model_type} is a dense model, so it needs {option}: how many keys each query attends to, such as 1024. "
+        'The pattern "auto" brings its own. '
         "Up to that many tokens the result is stock's, and beyond them an approximation. "
         "To study latent DSA instead, `indexcache convert` makes such a model from a Llama-style one"
     )
