@@ -109,6 +109,7 @@ def describe(worker):
     weights = [getattr(module, "weight", None) for module in stored]
     return {
         "model": type(model).__name__,
+        "is_compiled": any(getattr(module, "compiled", False) for module in model.modules()),
         "is_v2": ".gpu.model_runner" in str(type(worker.model_runner).__mro__),
         "code_bytes": sum(x.codes.untyped_storage().nbytes() for x in weights if isinstance(x, QuantizedWeight)),
     }

@@ -26,6 +26,7 @@ ENVIRONMENT = {
 }
 OPTIONS = {
     "dtype": "float32",
+    "enforce_eager": True,
     "max_model_len": 256,
     "max_num_batched_tokens": 32,  # so every prompt is prefilled in chunks
     "max_num_seqs": 16,

@@ -49,9 +49,9 @@ def dense(folder, kind):
     return tiny.save_llama(folder, kind, head_dim=32)
 
 
-def patched(folder, **options):
+def patched(folder, pattern=SELECTING["index_topk_pattern"], **options):
     model = stock(folder)
-    patch(model, SELECTING["index_topk_pattern"], top_k=SELECTING["index_topk"], **options)
+    patch(model, pattern, **{"top_k": SELECTING["index_topk"]} | options)
     return model
 
 

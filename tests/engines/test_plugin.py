@@ -5,13 +5,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from indexcache import families
 from indexcache.engines import vllm as plugin
 from indexcache.engines.vllm import settings
 from indexcache.hf.patch_options import checked_options
 
-EVERYTHING = {"patched", *plugin.MODELS, *plugin.DENSE_MODELS.values()}
+EVERYTHING = {"patched", *plugin.MODELS}
 
 
 def _platform(kind, major=0):
@@ -59,7 +60,7 @@ def test_a_gpu_is_not_queried_without_leave(release, register, caplog):
 
 @pytest.mark.parametrize(
     ("release", "mode", "is_served"),
-    [("0.35.0", "", True), ("0.35.1.dev3+cpu", "", True), ("0.34.0", "", False), ("0.34.0", "untested", True)],
+    [("0.35.0", "", True), ("0.36.1.dev3+cpu", "", True), ("0.34.0", "", False), ("0.34.0", "untested", True)],
 )
 def test_an_untested_release_is_opt_in(release, mode, is_served, register, monkeypatch):
     monkeypatch.setenv(plugin.SWITCH, mode)
@@ -69,7 +70,7 @@ def test_an_untested_release_is_opt_in(release, mode, is_served, register, monke
 def test_an_untested_release_is_named_only_for_a_model_that_would_be_served(register, caplog):
     register(_platform("cpu"), "0.33.0")
     check = sys.modules["vllm.config"].VllmConfig.try_verify_and_update_config
-    for config in _config("LlamaForCausalLM", "llama"), _config("Other", "other", index_topk=8), SimpleNamespace():
+    for config in _config("LlamaForCausalLM", "llama"), _config("Other", "deepseek_v4", index_topk=8), SimpleNamespace():
         check(config)
     assert not caplog.text
     check(_config("GlmMoeDsaForCausalLM", "glm_moe_dsa"))
@@ -78,13 +79,20 @@ def test_an_untested_release_is_named_only_for_a_model_that_would_be_served(regi
 
 
 @pytest.mark.parametrize(
-    ("model_type", "keys", "is_in_vain"),
+    ("model_type", "keys", "is_dense"),
     [("phi3", {}, True), ("deepseek_v4", {}, False), ("another_dsa", {"index_head_dim": 128}, False)],
 )
-def test_a_k_for_a_model_that_cannot_select(model_type, keys, is_in_vain):
-    config = _config("Other", model_type, index_topk=8, **keys)
-    config.model_config.hf_overrides = {"index_topk": 8}
-    assert settings.is_asked_in_vain(config) == is_in_vain
+def test_a_k_makes_only_a_model_with_no_indexer_a_dense_one(model_type, keys, is_dense):
+    assert settings.is_dense(_config("Other", model_type, index_topk=8, **keys)) == is_dense
+
+
+def test_overrides_around_a_text_config_reach_it():
+    wrapper = transformers.Gemma3Config(text_config={"num_hidden_layers": 12})
+    wrapper.update({"index_topk": 64, "index_topk_pattern": "FS"})
+    config = SimpleNamespace(model_config=SimpleNamespace(architecture="Other", hf_config=wrapper, hf_overrides={}))
+    assert settings.is_dense(config)
+    assert settings.dense_options(wrapper).top_k == 64
+    assert settings.dense_letters(config) == {5: "F", 11: "S"}
 
 
 @pytest.mark.parametrize("top_k", [1, 8, 256, 2048])

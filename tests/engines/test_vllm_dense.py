@@ -12,14 +12,16 @@ from engines.served import SELECTING
 pytestmark = pytest.mark.vllm
 
 KEPT = {"index_num_sink_tokens": 1, "index_num_local_tokens": 7}
-SLIDING = {"layer_types": ["full_attention", "sliding_attention"] * 2, "sliding_window": 8}
+SLIDING = {"layer_types": ["sliding_attention"] * 4, "sliding_window": 8}
+# Multipliers; sliding layers; sinks; convolutions; and layers that read an earlier one's cache.
+ARCHITECTURES = ["granite", "gemma3", "gpt_oss", "lfm2", "gemma4"]
 REFUSED = {
     "needs index_topk": {"hf_overrides": {"index_topk_pattern": "FFSF"}},
     "position 2 is missing": {"hf_overrides": SELECTING | {"index_topk_pattern": "FS"}},
     "top_k must be above": {"hf_overrides": SELECTING | {"index_num_local_tokens": 14}},
     "sliding window": {"hf_overrides": SELECTING | SLIDING},
     "--kv-cache-dtype auto": {"hf_overrides": SELECTING, "kv_cache_dtype": "fp8"},
-    "not MistralForCausalLM": {"hf_overrides": SELECTING | {"architectures": ["MistralForCausalLM"]}},
+    "soft-capped": {"hf_overrides": SELECTING | {"attn_logit_softcapping": 30.0}},
 }
 
 
@@ -30,16 +32,23 @@ def ran(tmp_path_factory):
     # They start with the same two pages, which the first fills in the step in which the second is admitted.
     prefix = jobs.PROMPTS[0][:33]
     crowd = [prefix + tiny.make_tokens(1, 5 + 3 * number, seed=number)[0].tolist() for number in range(5)]
+    whole = [tiny.make_tokens(1, length, seed=length)[0].tolist() for length in (130, 50)]
     cramped = {"max_model_len": 128, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 12}
     todo = {
         "llama": job(llama, hf_overrides=SELECTING),
         "qwen3": job(qwen3, hf_overrides=SELECTING | KEPT),
         "cramped": job(llama, hf_overrides=SELECTING, prompts=crowd, new_tokens=40, **cramped),
-        "not asked": job(llama, enforce_eager=True, block_size=32),
+        "not asked": job(llama, block_size=32),
+        "compiled": job(llama, hf_overrides=SELECTING, enforce_eager=False, environment={"VLLM_CPU_CI_ENV": "1"}),
+        "short": job(llama, hf_overrides={"index_topk": 256}, prompts=whole, max_num_batched_tokens=256),
     }
     todo["cramped"]["scores_prompts"] = False  # which would leave them all in the prefix cache
-    todo |= {cause: job(llama, **options) for cause, options in REFUSED.items()}
-    return SimpleNamespace(results=jobs.run(folder, todo), llama=llama, qwen3=qwen3)
+    for name in ARCHITECTURES:
+        sizes = {"hidden_size": 192, "head_dim": 32}
+        tiny.make_model(name, **sizes).save_pretrained(folder / name)
+        todo[name] = job(folder / name, hf_overrides=SELECTING, block_size=32)
+    todo |= {cause: job(folder / "gemma3" if "soft" in cause else llama, **x) for cause, x in REFUSED.items()}
+    return SimpleNamespace(results=jobs.run(folder, todo), folder=folder, llama=llama, qwen3=qwen3)
 
 
 def test_llama_follows_the_patched_model_through_chunks_and_cached_prefixes(ran):
@@ -47,6 +56,26 @@ def test_llama_follows_the_patched_model_through_chunks_and_cached_prefixes(ran)
     assert_follows(result, served.patched(ran.llama), unlike=served.stock(ran.llama))
     assert result["cached"] == [64, 32, 16]
     assert 4 * result["calls"]["pooled_scores"] == 3 * result["calls"]["sparse_attention"] > 0
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_other_architectures(name, ran):
+    folder = ran.folder / name
+    assert_follows(ran.results[name], served.patched(folder), unlike=served.stock(folder))
+
+
+def test_the_rest_of_the_model_stays_compiled(ran):
+    result = ran.results["compiled"]
+    assert_follows(result, served.patched(ran.llama), unlike=served.stock(ran.llama))
+    assert result["is_compiled"]
+    assert not ran.results["llama"]["is_compiled"]
+
+
+def test_up_to_k_nothing_is_scored(ran):
+    result = ran.results["short"]
+    assert_follows(result, served.stock(ran.llama))
+    assert "pooled_scores" not in result["calls"]
+    assert 0 < 2 * result["calls"]["sparse_attention"] < result["calls"]["write_cache"]
 
 
 def test_qwen3_keeps_the_tokens_that_its_config_names(ran):

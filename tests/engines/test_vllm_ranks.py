@@ -36,7 +36,8 @@ def test_a_quantised_checkpoint_follows_its_twin(scheme, kind, ran):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_dense_model_selects_as_on_one_rank(kind, ran):
-    assert_follows(ran.results[f"llama {kind}"], served.patched(ran.llama), unlike=served.stock(ran.llama))
+    pattern = "FFFF" if "pipeline" in kind else "FFSF"  # a stage's first layer selects for itself
+    assert_follows(ran.results[f"llama {kind}"], served.patched(ran.llama, pattern), unlike=served.stock(ran.llama))
 
 
 def test_vllms_own_layers_on_two_ranks(ran):

@@ -1,4 +1,4 @@
-"""vLLM's V2 model runner, on 0.32 and on the Python of 0.35. Its Triton kernels run under the interpreter."""
+"""vLLM's V2 model runner, on 0.32 and on the Python of 0.36. Its Triton kernels run under the interpreter."""
 
 from types import SimpleNamespace
 
@@ -16,9 +16,9 @@ WIDE_ROWS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 NEWEST = {"PYTHONPATH": str(jobs.HOME / "newest"), "VLLM_TARGET_DEVICE": "cpu"}
 
 
-@pytest.fixture(scope="module", params=["0.32", "0.35"])
+@pytest.fixture(scope="module", params=["0.32", "0.36"])
 def ran(request, tmp_path_factory):
-    folder, is_newest = tmp_path_factory.mktemp("v2"), request.param == "0.35"
+    folder, is_newest = tmp_path_factory.mktemp("v2"), request.param == "0.36"
     options = SHORT | {"kernel_config": {"enable_jit_warmup": False}, "compilation_config": {"custom_ops": ["none"]}}
     stored, twin = served.miniature(folder / "fp8", "glm-5.2", "fp8")
     other, other_twin = served.miniature(folder / "other", "glm-5.2", "fp8", seed=1)

@@ -1,8 +1,11 @@
 """Tiny GGUF models of each architecture that the plug-in serves."""
 
 import dataclasses
+import json
 
-from indexcache.bench.models import random_gguf
+from gguf import TokenType
+
+from indexcache.bench.models import converted_gguf, random_gguf
 from indexcache.bench.models.random_gguf import LatentSizes, common_keys, end_shapes, expert_shapes, in_layers
 
 ARCHITECTURES = ("glm-dsa", "deepseek32", "deepseek4", "qwen4exp")
@@ -171,3 +174,24 @@ def _gpt_oss(sizes, layers):
 
 def _weights(shapes):
     return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def write_with_tokenizer(path, model, tokenizer, quantized=False, splitting="smollm"):
+    """A transformers model, with its byte-level BPE tokenizer as llama.cpp's converter states one."""
+    tokens = tokenizer.convert_ids_to_tokens(range(model.config.vocab_size))
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    if not merges:  # a GGUF cannot hold an empty list
+        tokens[-1], merges = "~~", ["~~"]
+    added = tokenizer.get_added_vocab()
+    keys = {
+        "ggml.model": "gpt2",
+        "ggml.pre": splitting,
+        "ggml.tokens": tokens,
+        "ggml.token_type": [TokenType.CONTROL.value if token in added else TokenType.NORMAL.value for token in tokens],
+        "ggml.merges": [" ".join(pair) for pair in merges],
+        "ggml.bos_token_id": tokenizer.bos_token_id or 0,
+        "ggml.eos_token_id": tokenizer.eos_token_id or 0,
+        "ggml.add_bos_token": False,
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+    }
+    return converted_gguf.write(path, model, quantized, **{f"tokenizer.{key}": value for key, value in keys.items()})

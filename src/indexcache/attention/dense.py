@@ -22,6 +22,8 @@ from indexcache.attention.plan import LayerPlan, Options
 from indexcache.ops import arguments
 from indexcache.ops.pooled import pooled_scores
 
+LEAST_DENSE = 128  # tokens; below that, attention is too little of a layer for its kernel to matter
+
 
 def checked_options(
     top_k: int, sink_tokens: int | None = None, local_tokens: int | None = None, backend: str | None = None
@@ -34,14 +36,25 @@ def checked_options(
     return Options(backend, top_k=top_k, sink_tokens=sink, local_tokens=local)
 
 
-def select(q: Tensor, keys: Tensor | ops.PagedCache, scale: float, kept: Kept, options: Options) -> Tensor:
-    """int32 [B,T,top_k]: the columns of `keys` [B,S,G,D] that each query of `q` [B,T,H,D] attends to, and -1."""
+def select(
+    q: Tensor,
+    keys: Tensor | ops.PagedCache,
+    scale: float,
+    kept: Kept,
+    options: Options,
+    pool: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """int32 [B,T,top_k]: the columns of `keys` [B,S,G,D] that each query of `q` [B,T,H,D] attends to, and -1.
+
+    Where other processes have some of the heads, `pool` adds their scores to these.
+    """
     assert options.top_k is not None
     count, backend = options.top_k - options.sink_tokens - options.local_tokens, options.backend
 
     def best(span: slice) -> Tensor:
         seen, own = Kept(*(tokens_in(x, span) for x in kept)), keys_for(keys, span)
         scores = pooled_scores(tokens_in(q, span), own, scale, starts=seen.starts, ends=seen.ends, backend=backend)
+        scores = pool(scores) if pool else scores
         between = ops.topk(scores, count, starts=seen.scored_starts, ends=seen.scored_ends, backend=backend)
         return torch.cat([seen.first, between, seen.latest], -1)
 

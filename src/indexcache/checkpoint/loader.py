@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from indexcache import families
+from indexcache.checkpoint import hub
 from indexcache.checkpoint.budget import parse_size
 from indexcache.checkpoint.model_methods import replace_methods
 from indexcache.checkpoint.pretrained import load_config, load_model
@@ -47,7 +48,7 @@ def load(
     limit = None if max_memory is None else parse_size("max_memory", max_memory)
     place = torch.empty(0, device=device or "cpu").device  # which fails at once, and gives "cuda" its number
 
-    name = os.fspath(source)
+    name = hub.checked(os.fspath(source))
     model = open_model(name, chosen, place, limit, load_config(name, revision=revision))
     keys = read_config(model.config)
     if "index_topk" in keys and families.by_config(keys).is_dense:

@@ -1,4 +1,4 @@
-"""Loading models by name or folder: safetensors and JSON only, and no remote code."""
+"""Loading models by name or path: safetensors, JSON and GGUF only, and no remote code."""
 
 import copy
 import functools
@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from indexcache.backends import cpu
-from indexcache.checkpoint import accounting, hub
+from indexcache.checkpoint import accounting, from_gguf, hub
 from indexcache.checkpoint.assemble import assemble
 from indexcache.checkpoint.names import find_places
 from indexcache.checkpoint.schemes import Scheme, is_of_activations, scheme_of
 from indexcache.checkpoint.shards import INDEX_FILE, read_entries, read_weight_map
 from indexcache.checkpoint.stored_weights import StoredWeight
-from indexcache.files import read_json_object
+from indexcache.files import read_json_object, user_path
 from indexcache.hf import trial
 from indexcache.hf.compat import require_transformers
 from indexcache.hf.miniature import miniature
+from indexcache.pattern.gguf_file import is_gguf
 from indexcache.protocols import Config, Tokenizer
 
 _CPU = torch.device("cpu")
@@ -38,6 +39,8 @@ def load_config(source: str, *, revision: str | None = None, **overrides: Any) -
     require_transformers()
     import transformers
 
+    if is_gguf(user_path(source)):
+        return from_gguf.config(user_path(source))
     if revision is not None and hub.is_local(source):
         raise ValueError(f"revision is for a name on the Hugging Face Hub, but {source} is a folder")
     folder = hub.small_files(source, revision, [hub.CONFIG_FILE, hub.MODELOPT_FILE])
@@ -67,6 +70,10 @@ def load_model(
 ) -> Any:
     """Raises if any weights but an indexer's are missing; `patch` decides whether those are needed."""
     config = load_config(source) if config is None else config
+    if is_gguf(user_path(source)):
+        if max_memory is not None:
+            raise ValueError("a GGUF cannot be streamed; name the model that it was made from, or set no memory limit")
+        return from_gguf.model(user_path(source), config, dtype).to(device)
     scheme = scheme_of(quantization_keys(config))
     folder = hub.small_files(source, commit_of(config), hub.SMALL_FILES)
     if not hub.is_local(source):
@@ -111,6 +118,8 @@ def has_tokenizer(source: str) -> bool:
 def load_tokenizer(source: str, config: Config) -> Tokenizer:
     import transformers
 
+    if is_gguf(user_path(source)):
+        return from_gguf.tokenizer(user_path(source))
     if not has_tokenizer(source):
         raise FileNotFoundError(f"{source} has no tokenizer files")
     return transformers.AutoTokenizer.from_pretrained(

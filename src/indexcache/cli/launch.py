@@ -20,8 +20,13 @@ _LOADER_VARIABLE = "GGML_BACKEND_PATH"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_pattern(parser)
-    parser.add_argument("--top-k", metavar="K", type=options.at_least(1), help="keys for a query (default: the file's)")
+    options.add_pattern(parser, "letters, auto, the original model's name,")
+    parser.add_argument(
+        "--top-k",
+        metavar="K",
+        type=options.at_least(1),
+        help="keys for a query (default: the file's). A dense model needs it or a pattern, and is then approximated",
+    )
     parser.add_argument(
         "command",
         metavar="-- PROGRAM ...",
@@ -32,10 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = llama_cpp.PlugInOptions.of(arguments.pattern, arguments.freq, arguments.top_k)
-    variables = _loading(llama_cpp.plug_in_path()) | chosen.variables()
+    loading = _loading(llama_cpp.plug_in_path())
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
-        return {"environment": variables}
+        return {"environment": loading | chosen.for_model(None).variables()}
 
     if (program := shutil.which(command[0])) is None:
         raise ValueError(f"{command[0]} is not a program on the PATH")
@@ -44,8 +49,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             f"{program} has ggml linked in, where no plug-in reaches; build it with -DBUILD_SHARED_LIBS=ON",
             stacklevel=1,
         )
-    if (model := _model_in(command)) and is_gguf(Path(model)):
-        chosen.check(model)
+    model = _model_in(command)
+    variables = loading | chosen.for_model(model if model and is_gguf(Path(model)) else None).variables()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
     os.execve(program, command, os.environ | variables)
 

@@ -15,6 +15,7 @@ from indexcache.cli import options
 from indexcache.families.base_family import Family
 from indexcache.files import require_library, user_path
 from indexcache.pattern.config import context_limit, read_config
+from indexcache.pattern.gguf_file import is_gguf
 from indexcache.pattern.letters import is_auto
 from indexcache.protocols import Config, Tokenizer
 from indexcache.search_result import named_search
@@ -56,11 +57,11 @@ class Description:
 def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> None:
     """Without a pattern, every layer that has indexer weights is Full."""
     parser.add_argument(
-        "model", metavar="MODEL", help="a DSA or dense model: a folder, or a name on the Hugging Face Hub"
+        "model", metavar="MODEL", help="a DSA or dense model: a folder, a name on the Hugging Face Hub, or a GGUF"
     )
     parser.set_defaults(pattern=None, freq=None, fullest=not with_pattern)
     if with_pattern:
-        options.add_pattern(parser, with_auto=True)
+        options.add_pattern(parser)
     parser.add_argument(
         "--top-k",
         metavar="K",
@@ -88,7 +89,7 @@ def describe(arguments: argparse.Namespace, *, config_only: bool = False) -> Des
 
     backends.choose(arguments.backend, options.chosen_device(arguments))
     options.quiet_transformers()
-    is_file = config_only and user_path(arguments.model).is_file()
+    is_file = config_only and user_path(arguments.model).is_file() and not is_gguf(user_path(arguments.model))
     config = config_in(user_path(arguments.model)) if is_file else pretrained.load_config(arguments.model)
     keys = read_config(config)
     if reason := families.refusal(keys):

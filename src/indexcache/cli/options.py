@@ -49,8 +49,7 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be a size such as 512MiB or 20GiB, not {text!r}") from None
 
 
-def add_pattern(parser: argparse.ArgumentParser, with_auto: bool = False) -> None:
-    kinds = "letters, auto," if with_auto else "letters,"
+def add_pattern(parser: argparse.ArgumentParser, kinds: str = "letters, auto,") -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--pattern", metavar="P", help=f"{kinds} or a search's .json file (default: the config's)")
     group.add_argument("--freq", metavar="N", type=at_least(1), help="keep every Nth indexer, as index_topk_freq does")

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", metavar="CONFIG", help="a config.json, its folder, a name on the Hub, a GGUF, or a search's result"
     )
-    options.add_pattern(parser, with_auto=True)
+    options.add_pattern(parser)
     parser.add_argument("--top-k", metavar="K", type=options.at_least(1), help="keys for a query, in a dense model")
     parser.add_argument("--apply", metavar="FILE", type=user_path, help="write a copy of CONFIG that has the pattern")
     parser.set_defaults(device=None, dtype="auto")  # for a profile
@@ -107,8 +107,10 @@ def _for_dsa(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> tuple[Pa
 
 
 def _given(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pattern | None:
-    if not is_auto(arguments.pattern):
-        return options.chosen_pattern(arguments, keys)
+    return _profiled(arguments) if is_auto(arguments.pattern) else options.chosen_pattern(arguments, keys)
+
+
+def _profiled(arguments: argparse.Namespace) -> Pattern:
     from indexcache.calibrate.auto import recall_or_profile
     from indexcache.checkpoint.loader import open_model
 
@@ -119,13 +121,17 @@ def _given(arguments: argparse.Namespace, keys: Mapping[str, Any]) -> Pattern | 
 
 
 def _run_on_gguf(model: GgufModel, arguments: argparse.Namespace) -> dict[str, Any]:
-    if not model.stored:
-        raise ValueError(f"{model.parts[0]} is a {model.architecture!r} model, not one of {', '.join(ARCHITECTURES)}")
-    chosen = PlugInOptions.of(arguments.pattern, arguments.freq, arguments.top_k)
-    letters, path, notes = chosen.letters_for(model), model.parts[0], []
-    if arguments.apply is None:
-        model.require_served(letters)
-    else:
+    given = _profiled(arguments) if is_auto(arguments.pattern) else arguments.pattern
+    path, notes = model.parts[0], []
+    if not model.stored and given is None:
+        raise ValueError(
+            f"{path} is a {model.architecture!r} model, not one of {', '.join(ARCHITECTURES)}. If it is dense, give "
+            "--pattern auto, or the name of the model that it was made from"
+        )
+    chosen = PlugInOptions.of(given, arguments.freq, arguments.top_k)
+    chosen = chosen.for_model(None if arguments.apply else str(path))
+    letters = chosen.letters_for(model)
+    if arguments.apply is not None:
         path = model.write_copy(letters, arguments.apply)
         notes.append(f"Wrote {path}, which stock llama.cpp runs with this pattern on any device.")
     flags = ["--pattern", letters] if letters != model.stored and arguments.apply is None else []

@@ -1,18 +1,19 @@
 """Our kernels and IndexCache inside an unmodified llama.cpp, through the plug-in in csrc/ggml. Imports no torch."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import indexcache
-from indexcache.files import require_library
+from indexcache.engines.llama_profile import profiled
+from indexcache.files import require_library, user_path
 from indexcache.pattern import Pattern
 from indexcache.pattern.gguf_file import GgufModel
-from indexcache.pattern.letters import check_count, uniform
+from indexcache.pattern.letters import check_count, is_auto, uniform
 from indexcache.search_result import SearchResult, named_search
 
 __all__ = ["Handle", "patch"]
@@ -27,8 +28,12 @@ PatternLike = str | Pattern | SearchResult | os.PathLike[str]
 def patch(pattern: PatternLike | None = None, *, top_k: int | None = None, freq: int | None = None) -> "Handle":
     """Serves the llama-cpp-python contexts that are made from now on. They need `flash_attn=True`.
 
-    `pattern` is letters, or a search or its file, which also gives its `top_k`. `freq` keeps every Nth indexer instead.
-    The defaults are the GGUF's. A DSA model that cannot take the pattern raises ValueError when its context is made.
+    `pattern` is letters, or a search or its file, which also gives its `top_k`. It may be "auto", which profiles each
+    GGUF once, or the folder or Hub name of the model that the GGUF was made from, which profiles that instead. `freq`
+    keeps every Nth indexer. A DSA model that cannot take the pattern raises ValueError when it is loaded.
+
+    For a DSA model the defaults are the GGUF's. A dense model is left alone unless one of these is given, and is then
+    **an approximation** beyond `top_k` tokens, by default 1,024.
     """
     options = PlugInOptions.of(pattern, freq, top_k)
     require_library("llama_cpp", "llama_cpp.patch", "'indexcache[llama-cpp]'")
@@ -36,7 +41,7 @@ def patch(pattern: PatternLike | None = None, *, top_k: int | None = None, freq:
 
     if reason := _plug_in().indexcache_ggml_attach(llama_cpp._lib._handle):
         warnings.warn(reason.decode(), RuntimeWarning, stacklevel=2)
-    _check_new_contexts()
+    _watch_new_models()
     return Handle(options)
 
 
@@ -46,18 +51,19 @@ class Handle:
     _latest: "Handle | None" = None
 
     def __init__(self, options: "PlugInOptions") -> None:
-        self._options = options
-        self._settings = _plug_in().indexcache_ggml_start(options.letters.encode(), options.freq, options.top_k)
+        self._options, self._settings = options, [options.start()]
         Handle._latest = self
 
     @property
     def calls(self) -> dict[str, int]:
         """How often each kernel has run, in all of this handle's contexts."""
-        return {name: _plug_in().indexcache_ggml_calls(self._settings, i) for i, name in enumerate(_KERNELS)}
+        calls = _plug_in().indexcache_ggml_calls
+        return {name: sum(calls(x, i) for x in self._settings) for i, name in enumerate(_KERNELS)}
 
     def remove(self) -> None:
         """Gives its contexts, and those made later, back to stock llama.cpp. Their caches stay valid."""
-        _plug_in().indexcache_ggml_stop(self._settings)
+        for settings in self._settings:
+            _plug_in().indexcache_ggml_stop(settings)
         if Handle._latest is self:
             Handle._latest = None
 
@@ -67,37 +73,56 @@ class Handle:
     def __exit__(self, *error: object) -> None:
         self.remove()
 
+    def _meet(self, gguf: str) -> None:
+        options = self._options.for_model(gguf)
+        if options != self._options:
+            self._settings.append(options.start())
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class PlugInOptions:
     """What the plug-in is asked for. Nothing and zero stand for the model's own."""
 
     letters: str
     freq: int
     top_k: int
+    original: str = ""  # the model to profile for the letters, or "auto" for the GGUF itself
 
     @classmethod
     def of(cls, pattern: PatternLike | None, freq: int | None, top_k: int | None) -> "PlugInOptions":
         if pattern is not None and freq is not None:
             raise ValueError("give a pattern or freq, but not both")
-        if search := pattern if isinstance(pattern, SearchResult) else named_search(pattern):
+        original = ""
+        if is_auto(pattern) or _names_a_model(pattern):
+            original, pattern = str(pattern), None
+        elif search := pattern if isinstance(pattern, SearchResult) else named_search(pattern):
             pattern, top_k = search.pattern, search.identity.get("k") if top_k is None else top_k
         return cls(
             "" if pattern is None else str(Pattern(pattern)),  # type: ignore[arg-type]
             0 if freq is None else check_count("freq", freq, minimum=1, maximum=_MAX_COUNT),
             0 if top_k is None else check_count("top_k", top_k, minimum=1, maximum=_MAX_COUNT),
+            original,
         )
 
-    def check(self, gguf: str) -> None:
-        """Raises if the model cannot take the pattern. The plug-in would, but only once the weights are loaded."""
-        if not (self.letters or self.freq):
-            return
+    def for_model(self, gguf: str | None) -> "PlugInOptions":
+        """With a profile's letters. A pattern that does not fit is refused, as the plug-in would only do later."""
+        if self.original:
+            if not (source := gguf if is_auto(self.original) else self.original):
+                raise ValueError("the pattern auto needs a GGUF after -m; or give the original model's name")
+            return PlugInOptions(profiled(source, self.top_k), 0, self.top_k).for_model(gguf)
+        if gguf is None or not (self.letters or self.freq):
+            return self
         try:
             model = GgufModel.read(gguf)
         except ValueError:  # llama.cpp knows types that the gguf package does not, and reports a broken file itself
-            return
+            return self
         if model.stored:
             model.require_served(self.letters_for(model))
+        return self
+
+    def start(self) -> int:
+        """Makes these the settings of the contexts to come, and returns the plug-in's pointer to them."""
+        return _plug_in().indexcache_ggml_start(self.letters.encode(), self.freq, self.top_k)
 
     def letters_for(self, model: GgufModel) -> str:
         """As `Settings::choose`: a frequency counts from the end of a file's own first run of Full layers."""
@@ -135,17 +160,25 @@ def _plug_in() -> ctypes.CDLL:
     return library
 
 
-@functools.cache
-def _check_new_contexts() -> None:
-    """A refusal by the plug-in reaches Python only as a failed decode, so the file is checked first."""
-    from llama_cpp._internals import LlamaContext
+def _names_a_model(pattern: object) -> bool:
+    if not isinstance(pattern, str | os.PathLike):
+        return False
+    path = user_path(pattern)
+    is_on_hub = isinstance(pattern, str) and "/" in pattern and path.suffix.lower() != ".json" and not path.exists()
+    return is_on_hub or (path / "config.json").is_file()
 
-    stock = LlamaContext.__init__
+
+@functools.cache
+def _watch_new_models() -> None:
+    """A profile needs the file, and a refusal by the plug-in would reach Python only as a failed decode."""
+    from llama_cpp._internals import LlamaModel
+
+    stock = LlamaModel.__init__
 
     @functools.wraps(stock)
-    def checked(context: Any, *, model: Any, **keywords: Any) -> None:
-        stock(context, model=model, **keywords)
+    def load(model: Any, **keywords: Any) -> None:
+        stock(model, **keywords)
         if Handle._latest:
-            Handle._latest._options.check(model.path_model)
+            Handle._latest._meet(model.path_model)
 
-    LlamaContext.__init__ = checked
+    LlamaModel.__init__ = load

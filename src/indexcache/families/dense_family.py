@@ -5,7 +5,6 @@ from indexcache.protocols import AttentionModule, Config, IndexerModule
 
 # "attention" is how some published configs spell the first, and "hybrid" has a recurrent part beside it.
 _SEE_EVERYTHING = ("full_attention", "attention", "hybrid")
-_IN_VLLM = ("llama", "qwen3")  # through our plugin
 
 
 class Dense(Family):
@@ -14,7 +13,7 @@ class Dense(Family):
     note = "One letter for each layer that sees the whole context."
 
     def __init__(self, model_type: str) -> None:
-        self.model_type, self.engines_share = model_type, model_type in _IN_VLLM
+        self.model_type = model_type
 
     def indexed_layers(self, keys: ConfigKeys, depth: int) -> list[int]:
         """Those that see the whole context."""

@@ -1,4 +1,4 @@
-"""A Llama, or a Granite that has only attention layers, as a GGUF with no tokenizer."""
+"""A Llama, or a Granite that has only attention layers, as a GGUF."""
 
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ _SCALES = {
 }
 
 
-def write(path: Path, model: Any, quantized: bool) -> Path:
-    """Matrices are Q8_0 or fp32."""
+def write(path: Path, model: Any, quantized: bool, **more_keys: Any) -> Path:
+    """Matrices are Q8_0 or fp32. It has no tokenizer, unless `more_keys` describe one."""
     config, head_dim = model.config, model.model.layers[0].self_attn.head_dim
     is_granite, layers = config.model_type.startswith("granite"), config.num_hidden_layers
     sizes = config.hidden_size, config.num_attention_heads, config.num_key_value_heads, head_dim
@@ -44,4 +44,4 @@ def write(path: Path, model: Any, quantized: bool) -> Path:
     for name, weight in weights.items():
         kind = gguf.GGMLQuantizationType["Q8_0" if quantized and weight.dim() == 2 else "F32"]
         tensors[str(names.get_name(name, [".weight"]))] = gguf.quantize(weight.detach().float().numpy(), kind)
-    return random_gguf.write_tensors(path, "granite" if is_granite else "llama", keys, tensors)
+    return random_gguf.write_tensors(path, "granite" if is_granite else "llama", keys | more_keys, tensors)

@@ -8,12 +8,7 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
-
-@llama.llama_log_callback
-def _ignore(level: int, text: bytes, argument: Any) -> None:
-    pass
-
-
+_ignore = llama.llama_log_callback(lambda level, text, argument: None)
 _describe_op = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(("ggml_op_desc", llama.llama_cpp._lib))
 
 

@@ -155,11 +155,10 @@ def write(
 def write_tensors(
     path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Any], **options: Any
 ) -> Path:
-    """Arrays of bytes are Q8_0. The model has no tokenizer."""
+    """Arrays of bytes are Q8_0. Unless `keys` describe a tokenizer, the model has none."""
     writer = gguf.GGUFWriter(path, architecture, **options)
-    writer.add_tokenizer_model("no_vocab")
     kinds = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32}
-    for key, value in {"vocab_size": VOCABULARY, **keys}.items():
+    for key, value in {"vocab_size": VOCABULARY, "tokenizer.ggml.model": "no_vocab", **keys}.items():
         name = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
         writer.add_key_value(name, value, kinds.get(type(value)) or gguf.GGUFValueType.get_type(value))
     for name, array in tensors.items():

@@ -7,17 +7,12 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 SWITCH = "INDEXCACHE_VLLM"
-TESTED = ("0.32", "0.35")
+TESTED = ("0.32", "0.35", "0.36")
 # vLLM's names for the DSA models, and the classes in models.py that replace its own.
 MODELS = {
     "GlmMoeDsaForCausalLM": "SparseForCausalLM",
     "DeepseekV32ForCausalLM": "SparseForCausalLM",
     "DeepseekV32MTPModel": "SparseMTP",
-}
-# The dense models that select when their config asks, and the classes in dense_models.py that then serve them.
-DENSE_MODELS = {
-    "LlamaForCausalLM": "SparseLlamaForCausalLM",
-    "Qwen3ForCausalLM": "SparseQwen3ForCausalLM",
 }
 
 logger = logging.getLogger("vllm.indexcache")
@@ -35,15 +30,13 @@ def register() -> None:
     is_tested = any(SpecifierSet(f"=={x}.*", prereleases=True).contains(vllm.__version__) for x in TESTED)
     if not is_tested and _mode() != "untested":
         patches.warn_of_our_models(
-            f"indexcache is tested with vLLM {' and '.join(TESTED)}, not {vllm.__version__}, so it leaves this model "
+            f"indexcache is tested with vLLM {', '.join(TESTED)}, not {vllm.__version__}, so it leaves this model "
             f"to vLLM. Set {SWITCH}=untested to try it, or off to silence this."
         )
         return
     patches.apply(current_platform)
     for architecture, name in MODELS.items():
         vllm.ModelRegistry.register_model(architecture, f"{__name__}.models:{name}")
-    for name in DENSE_MODELS.values():
-        vllm.ModelRegistry.register_model(name, f"{__name__}.dense_models:{name}")
 
 
 def refusal(platform: Any) -> str | None:

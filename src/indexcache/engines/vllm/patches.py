@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import importlib.util
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from indexcache.engines.vllm import DENSE_MODELS, MODELS, logger, settings
+from indexcache.engines.vllm import MODELS, logger, settings
 
 
 def apply(platform: Any) -> None:
@@ -17,6 +18,7 @@ def apply(platform: Any) -> None:
         MODELS_CONFIG_MAP.pop(architecture, None)
     _before_vllm_checks(_configure)
     _keep_the_scheduler(type(platform))
+    _choose_the_back_end()
 
 
 def warn_of_our_models(message: str) -> None:
@@ -54,7 +56,7 @@ def allocate_receive_buffers() -> None:
     stock = CPUModelRunner.sync_and_gather_intermediate_tensors
 
     def sync_and_gather(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        if runner.intermediate_tensors is None and _is_ours(runner.vllm_config):
+        if runner.intermediate_tensors is None and settings.is_dsa(runner.vllm_config):
             make = runner.model.make_empty_intermediate_tensors
             runner.intermediate_tensors = make(runner.max_num_tokens, runner.model_config.dtype, runner.device)
         return stock(runner, *args, **kwargs)
@@ -64,25 +66,47 @@ def allocate_receive_buffers() -> None:
 
 def _configure(config: Any) -> None:
     if not _is_ours(config):
-        if config.model_config is not None and settings.is_asked_in_vain(config):
-            logger.warning("index_topk is ignored: of dense models, only %s select.", " and ".join(DENSE_MODELS))
         return
     from vllm.config import CompilationMode, CUDAGraphMode
 
     settings.check(config)
     model = config.model_config
-    if settings.is_dsa(config):
-        draft = getattr(config.speculative_config, "draft_model_config", None)
-        for each in (model, draft) if draft is not None and draft.architecture in MODELS else (model,):
-            _state_the_router(each.hf_config)
-            if settings.uses_our_layers(config):
-                each.quantization = None  # or vLLM would look for a kernel of its own
-    else:
-        model.hf_config.architectures = [DENSE_MODELS.get(model.architecture, model.architecture)]
+    if not settings.is_dsa(config):
+        top_k, pattern = settings.dense_options(model.hf_config).top_k, settings.pattern(config)
+        logger.info("indexcache attends to %s keys in this dense model, with the pattern %s.", top_k, pattern)
+        return
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    for each in (model, draft) if draft is not None and draft.architecture in MODELS else (model,):
+        _state_the_router(each.hf_config)
+        if settings.uses_our_layers(config):
+            each.quantization = None  # or vLLM would look for a kernel of its own
     # Our attention reads each step's metadata in Python.
     model.enforce_eager = True
     config.compilation_config.mode = CompilationMode.NONE
     config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def _choose_the_back_end() -> None:
+    """vLLM chooses one back end for all of a dense model's layers, and ours is only for those that have a letter."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
+
+    stock = Attention.__init__
+
+    @functools.wraps(stock)
+    def build(layer: Any, *args: Any, **kwargs: Any) -> None:
+        config = get_current_vllm_config()
+        letters = settings.dense_letters(config) if settings.is_dense(config) else {}
+        number = re.search(r"(?:^|\.)(\d+)\.", kwargs.get("prefix", ""))
+        if letter := number and letters.get(int(number[1])):
+            from indexcache.engines.vllm.dense_attention import DenseBackend
+
+            if kwargs.get("attn_backend") is not None:
+                raise ValueError(f"{kwargs['prefix']} has an attention back end of its own, so it cannot select")
+            kwargs |= {"attn_backend": DenseBackend, "is_full": letter == "F"}
+        stock(layer, *args, **kwargs)
+
+    Attention.__init__ = build
 
 
 def _state_the_router(config: Any) -> None:
@@ -109,7 +133,7 @@ def _keep_the_scheduler(platform: Any) -> None:
     stock = platform.check_and_update_config
 
     def check_and_update_config(cls: Any, config: Any) -> None:
-        if not _is_ours(config):
+        if not settings.is_dsa(config):
             return stock(config)
         scheduler, cache = config.scheduler_config, config.cache_config
         kept = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
@@ -128,6 +152,4 @@ def _as_class(build: Callable[..., Any]) -> type:
 
 
 def _is_ours(config: Any) -> bool:
-    if config.model_config is None or settings.is_asked_in_vain(config):
-        return False
-    return settings.is_dsa(config) or settings.asked_dense_family(config) is not None
+    return settings.is_dsa(config) or settings.is_dense(config)

@@ -8,9 +8,8 @@ import torch
 from indexcache import families
 from indexcache.attention import dense
 from indexcache.attention.plan import LOCAL_KEY, SINK_KEY, LayerPlan, Options, sources
-from indexcache.engines.vllm import DENSE_MODELS, MODELS
+from indexcache.engines.vllm import MODELS
 from indexcache.engines.vllm.scaled_rope import rope_scaling
-from indexcache.families.base_family import Family
 from indexcache.pattern import Pattern
 from indexcache.pattern.config import PATTERN_KEYS, Layers, read_config, read_letters
 from indexcache.pattern.letters import check_count
@@ -22,33 +21,41 @@ _FP8 = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
 def is_dsa(config: Any) -> bool:
-    return config.model_config.architecture in MODELS
+    return config.model_config is not None and config.model_config.architecture in MODELS
 
 
-def asked_dense_family(config: Any) -> Family | None:
-    """That of a model which has no indexer, if its config asks for a selection all the same."""
+def is_dense(config: Any) -> bool:
+    """Whether the model has no indexer, and its config asks for a selection all the same."""
+    if config.model_config is None or is_dsa(config):
+        return False
     model = config.model_config.hf_config
-    keys = {key: value for key, value in vars(model).items() if value is not None} | {"model_type": model.model_type}
-    family = families.by_config(keys)
-    return family if family.is_dense and keys.keys() & {"index_topk", *PATTERN_KEYS} else None
-
-
-def is_asked_in_vain(config: Any) -> bool:
-    family = asked_dense_family(config)
-    return family is not None and not family.engines_share
+    stated = (vars(x).items() for x in (getattr(model, "text_config", None) or model, model))
+    keys = {key: value for items in stated for key, value in items if value is not None}
+    is_asked = keys.keys() & {"index_topk", *PATTERN_KEYS}
+    return bool(is_asked) and families.by_config(keys | {"model_type": model.model_type}).is_dense
 
 
 def check(config: Any) -> None:
     """Raises for anything that would otherwise be ignored."""
-    parallel = config.parallel_config
+    parallel, model = config.parallel_config, config.model_config
     unsupported = {
-        "LoRA": config.lora_config is not None,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "a KV connector": config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None,
-        "--model-impl transformers": config.model_config.model_impl == "transformers",
-        "VLLM_MLA_DISABLE": is_dsa(config) and not config.model_config.use_mla,
     }
-    (_check_dsa if is_dsa(config) else _check_dense)(config)
+    if is_dsa(config):
+        _check_dsa(config)
+        unsupported |= {
+            "LoRA": config.lora_config is not None,
+            "--model-impl transformers": model.model_impl == "transformers",
+            "VLLM_MLA_DISABLE": not model.use_mla,
+        }
+    else:
+        _check_dense(config)
+        unsupported |= {
+            "latent attention that has no indexer": model.use_mla,
+            "image tokens that see later ones; try --language-model-only": model.is_mm_prefix_lm,
+            "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+        }
     if asked := [name for name, is_asked in unsupported.items() if is_asked]:
         raise ValueError(f"indexcache does not serve sparse attention with {asked[0]}")
     pattern(config)
@@ -69,23 +76,25 @@ def _check_dsa(config: Any) -> None:
 
 
 def _check_dense(config: Any) -> None:
-    model, architecture = config.model_config.hf_config, config.model_config.architecture
-    if architecture not in (*DENSE_MODELS, *DENSE_MODELS.values()):
-        raise ValueError(f"of dense models, only {' and '.join(DENSE_MODELS)} select in vLLM, not {architecture}")
+    model, cache_dtype = config.model_config.hf_config, config.cache_config.cache_dtype
     dense_options(model)
-    if len(Layers.of(read_config(model)).indexed) < model.num_hidden_layers or config.model_config.get_sliding_window():
-        raise ValueError("a dense model with a sliding window cannot select in vLLM; remove index_topk")
-    if getattr(model, "is_causal", True) is False:
+    keys = _keys(model)
+    if not families.by_config(keys).indexed_layers(keys, keys["num_hidden_layers"]):
+        raise ValueError("every layer of this model has a sliding window or no attention; remove index_topk")
+    if keys.get("is_causal") is False:
         raise ValueError("this model attends in both directions, and sparse attention is causal")
-    if not _caches_in_own_dtype(config):
-        raise ValueError(
-            f"a dense model selects only with --kv-cache-dtype auto, not {config.cache_config.cache_dtype}"
-        )
+    if not is_own_dtype(config, cache_dtype):
+        raise ValueError(f"a dense model selects only with --kv-cache-dtype auto, not {cache_dtype}")
+
+
+def dense_letters(config: Any) -> dict[int, str]:
+    """By the number of each layer that sees the whole context."""
+    return dict(zip(Layers.of(_keys(config.model_config.hf_config)).indexed, str(pattern(config)), strict=True))
 
 
 def dense_options(model: Any) -> Options:
     """With the defaults of `patch`."""
-    keys = read_config(model)
+    keys = _keys(model)
     if "index_topk" not in keys:
         raise ValueError("a dense model needs index_topk beside its pattern, to say how many keys to select")
     top_k = check_count("index_topk", keys["index_topk"], minimum=1)
@@ -122,7 +131,7 @@ def plans(config: Any, options: Options) -> dict[int, LayerPlan]:
 
 def pattern(config: Any) -> Pattern:
     """The config's, unless --hf-overrides has a key for it: transformers fills indexer_types before those apply."""
-    keys, overrides = read_config(config.model_config.hf_config), config.model_config.hf_overrides
+    keys, overrides = _keys(config.model_config.hf_config), config.model_config.hf_overrides
     given = {key for key in PATTERN_KEYS if isinstance(overrides, dict) and overrides.get(key) is not None}
     for key in ("indexer_types", "index_topk_pattern"):  # each outranks the keys after it
         if key in given or not given:
@@ -134,12 +143,18 @@ def pattern(config: Any) -> Pattern:
 def is_fp8(config: Any) -> bool:
     """Whether both caches are quantised."""
     name, model = config.cache_config.cache_dtype, config.model_config.hf_config
-    if name not in _FP8 and not _caches_in_own_dtype(config):
+    if name not in _FP8 and not is_own_dtype(config, name):
         raise ValueError(f"--kv-cache-dtype must be auto or fp8, not {name}")
     if name in _FP8 and (model.kv_lora_rank, model.qk_rope_head_dim) != (512, 64):
         raise ValueError("--kv-cache-dtype fp8 needs rows of 512 + 64")
     return name in _FP8
 
 
-def _caches_in_own_dtype(config: Any) -> bool:
-    return config.cache_config.cache_dtype in ("auto", str(config.model_config.dtype).removeprefix("torch."))
+def is_own_dtype(config: Any, cache_dtype: str) -> bool:
+    return cache_dtype in ("auto", str(config.model_config.dtype).removeprefix("torch."))
+
+
+def _keys(model: Any) -> dict[str, Any]:
+    """The text model's. For a model with a vision tower, --hf-overrides puts ours on the config around it."""
+    outer = {key: getattr(model, key, None) for key in ("index_topk", SINK_KEY, LOCAL_KEY, *PATTERN_KEYS)}
+    return read_config(model) | {key: value for key, value in outer.items() if value is not None}

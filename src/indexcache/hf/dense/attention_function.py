@@ -18,7 +18,6 @@ from indexcache.attention.sharing import PASS, ForwardPass
 from indexcache.hf.dense import mask_function
 
 PLAN = "_indexcache_plan"  # the attribute of each attention module that selects or shares
-_LEAST_DENSE = 128  # tokens; below that, attention is too little of a layer for its kernel to matter
 
 
 class StaysDense(UserWarning):
@@ -96,7 +95,7 @@ def _is_short_prompt(
     plan: LayerPlan, current: ForwardPass, length: int, slots: int, mask: Any, kwargs: dict[str, Any]
 ) -> bool:
     """Whether the indices are simply the causal mask, and nobody has asked for them or for a back end to be used."""
-    if not _LEAST_DENSE <= length == slots <= (plan.options.top_k or 0) or is_batched_continuously(kwargs):
+    if not dense.LEAST_DENSE <= length == slots <= (plan.options.top_k or 0) or is_batched_continuously(kwargs):
         return False
     is_steered = type(current.hook) is not Hook or plan.options.backend or kwargs.get("topk_indices") is not None
     return not is_steered and kwargs.get("s_aux") is None and current.positions(mask, length).is_unpadded()

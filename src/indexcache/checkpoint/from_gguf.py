@@ -1,0 +1,56 @@
+"""A dense model in a GGUF, through transformers' own loader, which widens every weight in memory."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from indexcache.files import require_library
+from indexcache.protocols import Config, Tokenizer
+
+
+def config(path: Path) -> Config:
+    import transformers
+
+    with _reading(path) as where:
+        found = transformers.AutoConfig.from_pretrained(**where)
+    found.name_or_path = str(path)
+    return found
+
+
+def model(path: Path, config: Config, dtype: torch.dtype | None) -> Any:
+    import transformers
+
+    require_library("accelerate", "reading a GGUF through transformers")
+    # Otherwise it would fetch kernels from the Hub to run the weights as they are.
+    widened = transformers.GgufConfig(dequantize=True)
+    with _reading(path) as where:
+        found, report = transformers.AutoModelForCausalLM.from_pretrained(
+            **where, config=config, dtype=dtype, quantization_config=widened, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"it finds no {min(report['missing_keys'])}")
+    found.name_or_path = str(path)
+    return found.eval()
+
+
+def tokenizer(path: Path) -> Tokenizer:
+    import transformers
+
+    with _reading(path) as where:
+        return transformers.AutoTokenizer.from_pretrained(**where)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[dict[str, Any]]:
+    # By its whole path, since a bare name would be sought in the current folder first.
+    file = path.absolute()
+    try:
+        yield {"pretrained_model_name_or_path": str(file.parent), "gguf_file": str(file), "trust_remote_code": False}
+    except (ValueError, LookupError, NotImplementedError) as error:
+        raise ValueError(
+            f"transformers cannot read {path} ({error}). Name the model that it was made from instead, whose pattern "
+            "serves all of its quantisations"
+        ) from None
