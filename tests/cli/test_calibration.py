@@ -186,5 +186,6 @@ def test_pattern_reads_a_dense_models_layers_as_transformers_does_and_takes_a_hu
     files = {("maker/model-1.5", "config.json"): tmp_path / "gemma.json"}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: files[name])
     report = cli.json("pattern", "maker/model-1.5", "--pattern", "FSF", "--top-k", 64, "--apply", "new.json")
-    assert (report["python"], report["vllm"]) == ('indexcache.patch(model, "FSF", top_k=64)', None)
+    assert (report["python"], report["sglang"]) == ('indexcache.patch(model, "FSF", top_k=64)', None)
+    assert '"index_topk":64' in report["vllm"]
     assert cli.json("pattern", "new.json")["python"] == report["python"]

@@ -130,15 +130,17 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     command = "demo", "--source", source, "--tokens", 400, "--dtype", "float32"
     report = cli.json(*command)
     assert native_calls.count("select") == 4 + 1  # the race
-    assert native_calls.count("pooled_scores") == 1 + 16  # the dense model's prompt and its next tokens
-    dense, shared = report["dense"]["runs"]
-    assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSSS")
+    dense, shared, auto = report["dense"]["runs"]
+    assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSSF")
+    assert (auto["name"], auto["pattern"]) == ("auto", "FSSS")
     assert 0 < abs(shared["perplexity"] - dense["perplexity"]) < 0.1 * dense["perplexity"]
     assert [run["pattern"] for run in report["runs"]] == [None, "FFFF", "FFFF", "FSSS"]
     assert report["runs"][2]["loss"] == pytest.approx(report["runs"][1]["loss"], abs=0.01)
     assert "codes found" in demo.render(report)
     monkeypatch.delattr("indexcache.convert._write")
+    native_calls.clear()
     assert cli.json(*command)["model"] == report["model"]
+    assert native_calls.count("pooled_scores") == (2 + 1) * (1 + 16)  # prompts and next tokens, but no second profile
 
 
 def test_bench(cli, tmp_path):
@@ -163,6 +165,7 @@ def test_bench_of_grouped_models(cli, tmp_path):
     ("part", "count", "figure"),
     [
         ("certified", 2, "share of rows certified"),
+        ("few-heads", 2, None),
         ("decode", 4, "ops dispatched in attention"),
         ("streaming", 2, "GiB read"),
         ("backward", 3, "forward passes"),
@@ -173,7 +176,7 @@ def test_bench_of_grouped_models(cli, tmp_path):
 def test_bench_parts_on_request(cli, part, count, figure):
     results = cli.json("bench", "--quick", "--dtype", "float32", "--only", part)["results"]
     assert len(results) == count
-    assert results[0]["figures"][figure] > 0
+    assert (results[0]["figures"][figure] if figure else results[0]["mm_rate"]) > 0
     assert all(error < 1e-4 for result in results for error in result["errors"].values())
 
 
@@ -185,7 +188,7 @@ def test_errors_take_one_line(cli, converted, source, text, tmp_path):
         (("pattern", tmp_path), "config.json"),
         (("pattern", source), "--pattern auto"),
         (("pattern", converted, "--top-k", 4), "for a dense model"),
-        (("llama", "--pattern", "auto"), "needs the model"),
+        (("llama", "--pattern", "auto"), "needs a GGUF"),
         ((*run, "--lengths", 100_000_000), "at most 1,048,576"),
         ((*run, "--min-answers", "95%", "--questions", 0), "above 0"),
         (("chat", converted), "chat template"),

@@ -70,7 +70,11 @@ def test_an_untested_release_is_opt_in(release, mode, is_served, register, monke
 def test_an_untested_release_is_named_only_for_a_model_that_would_be_served(register, caplog):
     register(_platform("cpu"), "0.33.0")
     check = sys.modules["vllm.config"].VllmConfig.try_verify_and_update_config
-    for config in _config("LlamaForCausalLM", "llama"), _config("Other", "deepseek_v4", index_topk=8), SimpleNamespace():
+    for config in (
+        _config("LlamaForCausalLM", "llama"),
+        _config("Other", "deepseek_v4", index_topk=8),
+        SimpleNamespace(),
+    ):
         check(config)
     assert not caplog.text
     check(_config("GlmMoeDsaForCausalLM", "glm_moe_dsa"))

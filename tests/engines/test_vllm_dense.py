@@ -13,15 +13,20 @@ pytestmark = pytest.mark.vllm
 
 KEPT = {"index_num_sink_tokens": 1, "index_num_local_tokens": 7}
 SLIDING = {"layer_types": ["sliding_attention"] * 4, "sliding_window": 8}
-# Multipliers; sliding layers; sinks; convolutions; and layers that read an earlier one's cache.
-ARCHITECTURES = ["granite", "gemma3", "gpt_oss", "lfm2", "gemma4"]
+# Sliding layers; sinks; Mamba layers and multipliers; and layers that read an earlier one's cache.
+ARCHITECTURES = {
+    "gemma3": {},
+    "gpt_oss": {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4},
+    "granitemoehybrid": {},
+    "gemma4": {"use_bidirectional_attention": None},
+}
 REFUSED = {
     "needs index_topk": {"hf_overrides": {"index_topk_pattern": "FFSF"}},
     "position 2 is missing": {"hf_overrides": SELECTING | {"index_topk_pattern": "FS"}},
     "top_k must be above": {"hf_overrides": SELECTING | {"index_num_local_tokens": 14}},
     "sliding window": {"hf_overrides": SELECTING | SLIDING},
     "--kv-cache-dtype auto": {"hf_overrides": SELECTING, "kv_cache_dtype": "fp8"},
-    "soft-capped": {"hf_overrides": SELECTING | {"attn_logit_softcapping": 30.0}},
+    "soft-capped": {"hf_overrides": SELECTING | {"index_topk_pattern": "FS"}},
 }
 
 
@@ -43,11 +48,14 @@ def ran(tmp_path_factory):
         "short": job(llama, hf_overrides={"index_topk": 256}, prompts=whole, max_num_batched_tokens=256),
     }
     todo["cramped"]["scores_prompts"] = False  # which would leave them all in the prefix cache
-    for name in ARCHITECTURES:
-        sizes = {"hidden_size": 192, "head_dim": 32}
-        tiny.make_model(name, **sizes).save_pretrained(folder / name)
+    for name, keys in ARCHITECTURES.items():
+        tiny.make_model(name, hidden_size=192, head_dim=32, **keys).save_pretrained(folder / name)
         todo[name] = job(folder / name, hf_overrides=SELECTING, block_size=32)
-    todo |= {cause: job(folder / "gemma3" if "soft" in cause else llama, **x) for cause, x in REFUSED.items()}
+    gemma2 = served.dense(folder / "gemma2", "gemma2")
+    todo |= {
+        cause: job(gemma2, dtype="bfloat16", **options) if cause == "soft-capped" else job(llama, **options)
+        for cause, options in REFUSED.items()
+    }
     return SimpleNamespace(results=jobs.run(folder, todo), folder=folder, llama=llama, qwen3=qwen3)
 
 

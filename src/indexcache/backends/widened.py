@@ -12,6 +12,7 @@ from indexcache.backends.tiles import own_precision, spans
 
 TILE_ELEMENTS = 1 << 22  # 16 MiB of fp32. With fewer than 256 rows, as of GLM-5's o_proj, a product slows down.
 MIN_TOKENS = 17  # for fewer, it costs less to widen each weight in a register, again for every four tokens
+_RUN_TOKENS = 1024  # so that a product is narrowed while it is still in cache, and its memory is used again
 
 _Tile = TypeVar("_Tile")
 
@@ -45,10 +46,13 @@ def linear(
     """`tiles` are runs of the weight's rows, the longest first, and `widen(tile, matrix)` fills a matrix with one."""
     dtype, columns = operand(x), x.shape[-1]
     out = out.view(-1, out.shape[-1])
-    x, room = x.reshape(len(out), columns).to(dtype), None
+    x, room = x.reshape(len(out), columns), None
     for rows, tile in tiles:
         if room is None:
-            room = x.new_empty(rows.stop - rows.start, columns)
+            room = x.new_empty(rows.stop - rows.start, columns, dtype=dtype)
+            x = x if len(room) == out.shape[1] else x.to(dtype)  # once, if several tiles will read it
         matrix = room[: rows.stop - rows.start]
         widen(tile, matrix)
-        out[:, rows] = functional.linear(x, matrix, None if bias is None else bias[rows].to(dtype))
+        own_bias = None if bias is None else bias[rows].to(dtype)
+        for run in spans(len(x), _RUN_TOKENS if x.is_cpu else max(len(x), 1)):
+            out[run, rows] = functional.linear(x[run].to(dtype), matrix, own_bias)

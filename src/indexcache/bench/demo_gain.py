@@ -7,31 +7,35 @@ import torch
 from torch import Tensor
 
 from indexcache.bench.harness import Setting, Turns
-from indexcache.calibrate import retrieval
+from indexcache.calibrate import auto, retrieval
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.checkpoint import pretrained
 from indexcache.pattern import Pattern
 from indexcache.progress import bar
-from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
+from indexcache.sample import sample_text
 
 _NEW_TOKENS = 16
 
 
 def measure(source: str, dtype: torch.dtype, context: int | None) -> dict[str, Any]:
-    model = CalibrationModel(pretrained.load_model(source, dtype), DEMO_TOP_K)
-    limit = model.config.max_position_embeddings
+    language_model = pretrained.load_model(source, dtype)
+    limit = language_model.config.max_position_embeddings
     if (context or 0) > limit:
         raise ValueError(f"--context is over the model's limit of {limit}")
     length = (context or min(limit, 8192)) - _NEW_TOKENS
-    tokenizer, text = pretrained.load_tokenizer(source, model.config), sample_text()
+    tokenizer, text = pretrained.load_tokenizer(source, language_model.config), sample_text()
     unseen = tokenizer(text[len(text) * 4 // 5 :], verbose=False).input_ids  # a search keeps this fifth back
     sample = retrieval.hide_codes(unseen[:length], tokenizer, retrieval.CODES_PER_SAMPLE, seed=0)
 
-    patterns = {"dense": None, "uniform sharing": Pattern.uniform(len(model.indexed_layers), 4, offset=1)}
-    if source == DEMO_MODEL:
-        patterns["searched sharing"] = DEMO_PATTERN
+    top_k = min(auto.DENSE_TOP_K, length // 4)  # so that a short context is sparse too
+    profiled = auto.recall_or_profile(language_model, tokenizer, top_k)
+    uniform = Pattern.uniform(len(profiled), round(1 / auto.DENSE_KEEP), offset=1)
+    model, patterns = (
+        CalibrationModel(language_model, top_k),
+        {"dense": None, "uniform sharing": uniform, "auto": profiled},
+    )
     runs = [_run(model, name, pattern, sample) for name, pattern in bar(patterns.items(), "Dense model", "run")]
-    return {"tokens": sample.tokens.shape[1], "top_k": DEMO_TOP_K, "questions": len(sample.questions), "runs": runs}
+    return {"tokens": sample.tokens.shape[1], "top_k": top_k, "questions": len(sample.questions), "runs": runs}
 
 
 @torch.no_grad()

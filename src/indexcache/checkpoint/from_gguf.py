@@ -26,8 +26,9 @@ def model(path: Path, config: Config, dtype: torch.dtype | None) -> Any:
     require_library("accelerate", "reading a GGUF through transformers")
     # Otherwise it would fetch kernels from the Hub to run the weights as they are.
     widened = transformers.GgufConfig(dequantize=True)
+    auto_class: Any = transformers.AutoModelForCausalLM
     with _reading(path) as where:
-        found, report = transformers.AutoModelForCausalLM.from_pretrained(
+        found, report = auto_class.from_pretrained(
             **where, config=config, dtype=dtype, quantization_config=widened, output_loading_info=True
         )
         if report["missing_keys"]:

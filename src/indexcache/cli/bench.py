@@ -23,6 +23,7 @@ _PARTS = {
     "certified": "kernels.quantized_selection:certified",
     "topk": "kernels.forward_passes:topk",
     "attention": "kernels.forward_passes:attention",
+    "few-heads": "kernels.few_heads:few_heads",
     "context": "kernels.forward_passes:context",
     "glm-5": "models.against_stock:glm5",
     "v4-flash": "models.against_stock:v4_flash",

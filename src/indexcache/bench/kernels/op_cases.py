@@ -1,7 +1,7 @@
 """Each op's case at any shape: our variants, the kernels of other libraries, and the reference that judges them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ def scores(setting: Setting, shape: OpShape) -> Case:
 
 
 def select(setting: Setting, shape: OpShape) -> Case:
-    case = _indexer(setting, shape, "select", partial(ops.select, top_k=shape.top_k), _missed)
+    case = _indexer(setting, shape, "select", partial(ops.select, top_k=shape.top_k), missed)
     case.result.moved_bytes = case.inputs[0].k.nbytes if shape.queries == 1 else None
     if not shape.groups:
         case.contenders |= library_peers.select_peers(setting, shape.top_k)
@@ -43,21 +43,23 @@ def topk(setting: Setting, rows: int, keys: int, top_k: int) -> Case:
         **library_peers.topk_peers(setting, top_k),
     }
     exact = ops.topk(inputs[0][:_JUDGED], top_k, backend="reference")
-    return Case(Result("topk", f"{rows} x {keys}, k={top_k}"), inputs, contenders, partial(_missed, exact))
+    return Case(Result("topk", f"{rows} x {keys}, k={top_k}"), inputs, contenders, partial(missed, exact))
 
 
-def attention(setting: Setting, shape: OpShape) -> Case:
+def attention(setting: Setting, shape: OpShape, lists: Sequence[Tensor] = ()) -> Case:
+    """For grouped keys, `lists` [T,K] take the place of random ones."""
     scale, v_dim = shape.head_dim**-0.5, shape.head_dim if shape.groups else 512
     attend = partial(ops.sparse_attention, scale=scale, v_dim=v_dim, backend=setting.backend)
     contenders: Contenders = {OURS: lambda x: attend(x.q, x.k, x.indices, v=x.v)[0]}
     flops = 2 * shape.queries * shape.heads * (shape.head_dim + v_dim) * shape.top_k
     result = Result("sparse_attention", str(shape), flops=flops)
     if shape.groups:
-        inputs = _copies(setting, shape)
+        inputs = copies(setting, shape)
         if shape.queries == 1:  # one list for each cache would stay in L3
             lists = [random_lists(setting, shape) for _ in range(16)]
-            inputs = [dataclasses.replace(x, indices=indices) for indices in lists for x in inputs]
             result.moved_bytes = 2 * inputs[0].k[: shape.top_k].nbytes
+        if lists:
+            inputs = [dataclasses.replace(x, indices=indices) for indices in lists for x in inputs]
     else:
         inputs = [OpInputs.random(setting, shape)]
         for _ in range(max(_COPIES, 16 // shape.queries) - 1):  # other queries and lists, over the same cache
@@ -79,7 +81,7 @@ def _indexer(setting: Setting, shape: OpShape, work: str, op: Callable[..., Tens
     contenders: Contenders = {OURS: ours}
     if not shape.groups:
         contenders |= {f"{OURS}, {name} pages": partial(ours, keys=name.lower()) for name in ("FP8", "int8")}
-    inputs = _copies(setting, shape)
+    inputs = copies(setting, shape)
     first = inputs[0]
     bias = None if first.bias is None else first.bias[:_JUDGED]
     exact = op(first.q[:_JUDGED], first.k, first.weights[:_JUDGED], bias=bias, backend="reference")
@@ -87,16 +89,16 @@ def _indexer(setting: Setting, shape: OpShape, work: str, op: Callable[..., Tens
     return Case(result, inputs, contenders, partial(error, exact))
 
 
-def _copies(setting: Setting, shape: OpShape) -> list[OpInputs]:
+def copies(setting: Setting, shape: OpShape) -> list[OpInputs]:
     """Grouped keys have enough of them to come from memory, as a model's layers do."""
-    copies = _COPIES
+    count = _COPIES
     if shape.groups:
         key_bytes = shape.keys * shape.groups * shape.head_dim * setting.dtype.itemsize
-        copies = 2 if setting.quick else max(2, (128 << 20) // key_bytes)
-    return [OpInputs.random(setting, shape) for _ in range(copies)]
+        count = 2 if setting.quick else max(2, (128 << 20) // key_bytes)
+    return [OpInputs.random(setting, shape) for _ in range(count)]
 
 
-def _missed(exact: Tensor, answer: Any) -> float:
+def missed(exact: Tensor, answer: Any) -> float:
     """The share of the reference's indices that an answer lacks."""
     found = torch.as_tensor(answer)[: len(exact)].int()
     return sum(int((~torch.isin(*rows)).sum()) for rows in zip(exact, found, strict=True)) / exact.numel()
