@@ -22,6 +22,10 @@ std::vector<bool> CellOrder::arrange(Sight& sight, int64_t first_row, int64_t fi
   std::vector<bool> is_known(sight.ends.size());
   const auto rank = [&](int32_t cell) -> int32_t& { return rank_of(first_row + cell); };
   const auto is_earlier = [&](int32_t a, int32_t b) { return rank(a) < rank(b); };
+  // Equal tokens at the start of a sequence have equal values, and so one rank once they have moved.
+  const auto are_twins = [&](const int32_t* pair) {
+    return cells_[first_row + pair[0]].fingerprint == cells_[first_row + pair[1]].fingerprint;
+  };
 
   // A query's cells are those of the last query on its list, and then some more.
   for (size_t query = 0; query < sight.ends.size(); ++query) {
@@ -34,7 +38,7 @@ std::vector<bool> CellOrder::arrange(Sight& sight, int64_t first_row, int64_t fi
       const int32_t before = list.end ? rank(cells[list.end - 1]) : kUnknown;
       int32_t& own = rank(cells[list.end]);
       if (own >= kNew) own = list.is_in_order ? before + 1 : kUnknown;
-      list.is_in_order &= own > before;
+      list.is_in_order &= own > before || (own != kUnknown && own == before && are_twins(cells + list.end - 1));
     }
     const size_t token = first_token + query;
     const bool ends_with_own = end && token < written_.size() && first_row + cells[end - 1] == written_[token];
@@ -52,7 +56,7 @@ void CellOrder::finish() {
     if (cell.rank >= kNew) cell.rank = kUnknown;
     if (cell.rank == kUnknown) continue;
     int32_t& remembered = recent_.try_emplace(cell.fingerprint, cell.rank).first->second;
-    if (remembered != cell.rank) remembered = kUnknown;
+    remembered = std::min(remembered, cell.rank);
   }
 }
 

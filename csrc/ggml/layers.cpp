@@ -1,6 +1,7 @@
 #include "layers.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "graph.h"
 
@@ -158,16 +159,21 @@ void add_dense_layers(const ComputeGraph& graph, const std::vector<Tensor*>& att
 Model survey(const ComputeGraph& graph, bool wants_dense) {
   Model model = {};
   std::vector<Tensor*> attentions;
+  int64_t depth = 0, largest = 0;
   for_each_tensor(graph, [&](Tensor* tensor) {
     if (tensor->op == kNoOp) {
       model.has_cache |= starts_with(tensor->name, "cache_");
-      model.has_weights |= starts_with(tensor->name, "blk.");
+      if (starts_with(tensor->name, "blk.")) {
+        depth = std::max<int64_t>(depth, std::atoi(tensor->name + 4) + 1);
+        largest = std::max(largest, tensor->ne[0] * tensor->ne[1]);
+      }
       model.is_mtp |= starts_with(tensor->name, "blk.") && std::strstr(tensor->name, ".nextn.");
     } else if (tensor->flags & kComputeFlag) {
       model.has_indexer |= is(tensor, "LIGHTNING_INDEXER");
       if (is(tensor, "FLASH_ATTN_EXT")) attentions.push_back(tensor);
     }
   });
+  model.has_weights = depth, model.signature = (largest << 12) + depth;
   model.has_flash_attention = !attentions.empty();
   std::sort(attentions.begin(), attentions.end());  // ggml lays out a graph's tensors in the order that it makes them
 

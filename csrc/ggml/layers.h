@@ -39,6 +39,7 @@ struct Model {
   const char* obstacle;    // why a dense model has no layers here, or null
   const Tensor* written;  // I64: the row of a dense model's cache that each token fills; or null
   bool has_cache, has_weights, has_indexer, has_flash_attention;
+  int64_t signature;  // of its weights' sizes, which tells a draft model from its target
   bool is_mtp;  // whether this is the graph of its multi-token-prediction layers
 };
 

@@ -63,14 +63,14 @@ Settings::Choice Settings::choose(const Model& model) {
   for (const Layer& layer : model.layers) own.letters += layer.has_indexer ? 'F' : 'S';
   if (model.is_mtp) return own;
 
-  const int64_t layers = model.layers.size();
+  const bool is_second = first_ && first_ != model.signature;
   // Any dense model can take a frequency or a top-k, but a program's options were meant for its first.
-  const bool is_dense_draft = model.is_dense && owns_process && fitted_ && fitted_ != layers;
+  const bool is_dense_draft = model.is_dense && owns_process && is_second;
   Choice asked = {freq ? uniform(own.letters, freq) : pattern.empty() ? own.letters : pattern,
                   model.is_dense && !top_k ? kDenseTopK : top_k};
   if (const std::string fault = is_dense_draft ? "it is a dense one" : misfit(model, asked.letters); fault.empty()) {
-    fitted_ = layers;
-  } else if (fitted_) {
+    if (!first_) first_ = model.signature;
+  } else if (is_second) {
     say("warning: a second model keeps its own pattern and k: " + fault);
     if (model.is_dense) return own;
     asked = own;
@@ -116,7 +116,7 @@ void Settings::announce(const Model& model, const Choice& choice) {
 
 void Settings::decline(const Model& model) {
   if (!model.has_cache || !model.has_weights || model.is_mtp) return;
-  if (!fitted_) fitted_ = -1;
+  if (!first_) first_ = model.signature;
   const char* reason = "its attention is not on the CPU, or not in a known form";
   if (!model.has_flash_attention) reason = "flash attention is off; use -fa on, or flash_attn=True";
   if (model.obstacle) reason = model.obstacle;

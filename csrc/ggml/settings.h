@@ -52,8 +52,8 @@ class Settings {
 
   std::mutex mutex_;
   std::set<std::string> said_;
-  // The layers of the model that the options have fitted, or -1 for one that is not served. Another is its draft model.
-  std::atomic<int64_t> fitted_{0};
+  // The signature of the first model that has run, served or not. Another is its draft model.
+  std::atomic<int64_t> first_{0};
 };
 
 }  // namespace plug_in

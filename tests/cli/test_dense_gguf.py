@@ -3,12 +3,16 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 import indexcache
 import tiny
+from indexcache.bench.models import converted_gguf, random_gguf
+from indexcache.checkpoint.pretrained import load_model
 from indexcache.engines.llama_cpp import PlugInOptions
 from llama import ggufs
 
@@ -59,11 +63,30 @@ def test_auto_profiles_a_file_once_and_then_starts_at_once(cli, file, original, 
 
 def test_the_original_models_name_stands_for_its_pattern(cli, file, original, monkeypatch):
     asked = []
-    monkeypatch.setattr("indexcache.engines.llama_cpp.profiled", lambda *given: asked.append(given) or "FSFS")
+    monkeypatch.setattr("indexcache.engines.llama_cpp.profiled", lambda given: asked.append(given) or "FSFS")
     for name in (original, "maker/model-1.7B"):
         assert "--pattern FSFS --top-k 64 --" in cli.text("pattern", file, "--pattern", name, "--top-k", 64)
-    assert asked == [(str(original), 64), ("maker/model-1.7B", 64)]
+    assert asked == [str(original), "maker/model-1.7B"]
     assert "needs a GGUF after -m" in cli.error("llama", "--pattern", "auto", "--", "true", "-hf", "maker/model")
+
+
+def test_rope_scaling_is_followed_or_refused(cli, original, tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    plain = indexcache.load(original)
+    scaled = transformers.AutoModelForCausalLM.from_pretrained(
+        original, rope_parameters=plain.config.rope_parameters | rope | {"original_max_position_embeddings": 32}
+    )
+    factors = plain.model.rotary_emb.inv_freq / scaled.model.rotary_emb.inv_freq
+    write = random_gguf.write_tensors
+    with mock.patch.object(
+        random_gguf, "write_tensors", lambda *x: write(*x[:3], x[3] | {"rope_freqs.weight": factors.numpy()})
+    ):
+        path = converted_gguf.write(tmp_path / "llama3.gguf", plain, quantized=False)
+    tokens = tiny.make_tokens(1)
+    tiny.assert_close(load_model(str(path), torch.float32)(tokens).logits, scaled(tokens).logits)
+
+    path = converted_gguf.write(tmp_path / "linear.gguf", plain, False, **{"rope.scaling.type": "linear"})
+    assert "RoPE scaling" in cli.error("pattern", path, "--pattern", "auto")
 
 
 def test_what_transformers_cannot_read_points_to_the_original(cli, file, tmp_path):

@@ -1,5 +1,7 @@
 """Dense models in real llama.cpp, against stock up to k, and against patched transformers beyond it."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -134,6 +136,25 @@ def test_sequences_in_one_batch_are_as_they_are_alone(model, unified, cache):
         alone = np.concatenate([scene([sequence]) for sequence in range(3)])
         assert errors(scene([0, 1, 2]), alone).max() < 1e-2
     assert errors(scene([0, 1, 2]), alone).min() > 3e-2
+
+
+@pytest.mark.parametrize("earlier", [[], [7, 7, 7]])
+def test_equal_first_tokens_keep_their_order_when_restored(model, earlier):
+    def scene(context, is_moved):
+        if earlier:  # as llama-server's probe at its start
+            context.decode(earlier)
+            context.crop(0)
+        context.decode([7] * (1 if earlier else 3) + TEXT[:150])
+        if is_moved:
+            state = context.save()
+            context.crop(0)
+            context.decode(tokens(20, 2), [1] * 20)
+            context.restore(state)
+        return [context.decode([5])]
+
+    with patch("FSF", top_k=32):
+        moved, still = (play(functools.partial(scene, is_moved=x), model("llama", 3)) for x in (True, False))
+    assert errors(moved, still).max() < 1e-3
 
 
 def test_a_state_from_another_context_is_attended_to_densely(model, capfd):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from indexcache.calibrate.auto import DENSE_TOP_K
 from indexcache.engines.llama_cpp import plug_in_path
 
 pytestmark = pytest.mark.llama
@@ -37,6 +38,14 @@ def test_the_command_reaches_a_program_that_never_looks_for_plug_ins(model):
     assert run(program(model("glm-dsa", 2)), GGML_BACKEND_PATH=str(plug_in_path())).stderr == ""
     done = run([sys.executable, "-m", "indexcache", "llama", "--pattern", "fs", "--", *program(model("glm-dsa", 2))])
     assert (done.stdout, done.stderr) == ("decoded\n", SERVING.format("FS"))
+
+
+def test_a_dense_model_that_was_declined_once_is_not_taken_for_a_draft(model):
+    slow = "with GgufContext(pathlib.Path(sys.argv[1]), flash_attn_type=0) as context: context.decode([1])"
+    variables = {"LD_PRELOAD": str(plug_in_path()), "INDEXCACHE_LLAMA_PATTERN": "FS"}
+    declined, served = run(program(model("llama", 2), slow), **variables).stderr.splitlines()
+    assert "flash attention is off" in declined
+    assert served.endswith(f"2 dense layers on the CPU, pattern FS, k={DENSE_TOP_K}")
 
 
 def test_ggmls_own_loader_takes_a_copy_of_the_two_libraries(model, tmp_path):

@@ -51,7 +51,7 @@ def of_shares(found: Sequence[bool], baseline: Sequence[bool]) -> Difference:
 
 def standing(found: Sequence[bool], baseline: Sequence[bool], share: float) -> Standing:
     pairs = list(zip(found, baseline, strict=True))
-    counts = {outcome: pairs.count(outcome) for outcome in itertools.product((False, True), repeat=2)}
+    counts = {outcome: pairs.count(outcome) for outcome in itertools.product((False, True), (False, True))}
 
     def verdict(questions: int) -> bool | None:
         """By the interval of the mean of found - share * baseline, with half a question added to each outcome."""

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from indexcache.files import require_library
+from indexcache.pattern.gguf_file import GgufModel
 from indexcache.protocols import Config, Tokenizer
+
+_LLAMA3_FACTORS = "rope_freqs.weight"  # one for each of RoPE's frequencies
 
 
 def config(path: Path) -> Config:
@@ -16,6 +19,7 @@ def config(path: Path) -> Config:
 
     with _reading(path) as where:
         found = transformers.AutoConfig.from_pretrained(**where)
+        _require_rope_scaling(found, GgufModel.read(path))
     found.name_or_path = str(path)
     return found
 
@@ -33,6 +37,8 @@ def model(path: Path, config: Config, dtype: torch.dtype | None) -> Any:
         )
         if report["missing_keys"]:
             raise ValueError(f"it finds no {min(report['missing_keys'])}")
+    if (factors := _rope_factors(GgufModel.read(path)).get(_LLAMA3_FACTORS)) is not None and _is_llama(config):
+        found.model.rotary_emb.inv_freq /= torch.tensor(factors)
     found.name_or_path = str(path)
     return found.eval()
 
@@ -42,6 +48,24 @@ def tokenizer(path: Path) -> Tokenizer:
 
     with _reading(path) as where:
         return transformers.AutoTokenizer.from_pretrained(**where)
+
+
+def _require_rope_scaling(config: Config, file: GgufModel) -> None:
+    """transformers drops most kinds in silence. `model` applies Llama 3's itself."""
+    factors = _rope_factors(file).keys() - ({_LLAMA3_FACTORS} if _is_llama(config) else set())
+    stated = file.header.fields.get(f"{file.architecture}.rope.scaling.type")
+    is_scaled = factors or (stated is not None and stated.contents() != "none")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if is_scaled and rope.get("full_attention", rope).get("rope_type", "default") == "default":
+        raise ValueError("it ignores the file's RoPE scaling")
+
+
+def _rope_factors(file: GgufModel) -> dict[str, Any]:
+    return {tensor.name: tensor.data for tensor in file.header.tensors if tensor.name.startswith("rope_")}
+
+
+def _is_llama(config: Config) -> bool:
+    return config.model_type == "llama"
 
 
 @contextlib.contextmanager

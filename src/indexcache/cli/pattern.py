@@ -52,7 +52,7 @@ def render(report: dict[str, Any]) -> str:
 
 
 def engines_for(family: Family) -> list[str]:
-    """Those that follow its pattern. A dense model's needs our plugin, which only vLLM has."""
+    """Those that follow its pattern. A dense model's needs a plugin, and we have none for SGLang."""
     if not family.engines_share:
         return []
     return ["vLLM"] if family.is_dense else ["vLLM", "SGLang"]

@@ -109,7 +109,7 @@ class PlugInOptions:
         if self.original:
             if not (source := gguf if is_auto(self.original) else self.original):
                 raise ValueError("the pattern auto needs a GGUF after -m; or give the original model's name")
-            return PlugInOptions(profiled(source, self.top_k), 0, self.top_k).for_model(gguf)
+            return PlugInOptions(profiled(source), 0, self.top_k).for_model(gguf)
         if gguf is None or not (self.letters or self.freq):
             return self
         try:

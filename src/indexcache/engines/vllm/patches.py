@@ -56,7 +56,7 @@ def allocate_receive_buffers() -> None:
     stock = CPUModelRunner.sync_and_gather_intermediate_tensors
 
     def sync_and_gather(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        if runner.intermediate_tensors is None and settings.is_dsa(runner.vllm_config):
+        if runner.intermediate_tensors is None and _is_ours(runner.vllm_config):
             make = runner.model.make_empty_intermediate_tensors
             runner.intermediate_tensors = make(runner.max_num_tokens, runner.model_config.dtype, runner.device)
         return stock(runner, *args, **kwargs)
@@ -74,6 +74,10 @@ def _configure(config: Any) -> None:
     if not settings.is_dsa(config):
         top_k, pattern = settings.dense_options(model.hf_config).top_k, settings.pattern(config)
         logger.info("indexcache attends to %s keys in this dense model, with the pattern %s.", top_k, pattern)
+        if config.parallel_config.pipeline_parallel_size > 1:
+            logger.info("The first such layer of each pipeline stage selects for itself, whatever its letter.")
+        if config.device_config.device_type != "cpu":
+            logger.warning("Sparse attention in a dense model has shown a gain only on CPUs, so time both.")
         return
     draft = getattr(config.speculative_config, "draft_model_config", None)
     for each in (model, draft) if draft is not None and draft.architecture in MODELS else (model,):
@@ -86,6 +90,7 @@ def _configure(config: Any) -> None:
     config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
 
+@functools.cache
 def _choose_the_back_end() -> None:
     """vLLM chooses one back end for all of a dense model's layers, and ours is only for those that have a letter."""
     from vllm.config import get_current_vllm_config
@@ -96,17 +101,27 @@ def _choose_the_back_end() -> None:
     @functools.wraps(stock)
     def build(layer: Any, *args: Any, **kwargs: Any) -> None:
         config = get_current_vllm_config()
-        letters = settings.dense_letters(config) if settings.is_dense(config) else {}
-        number = re.search(r"(?:^|\.)(\d+)\.", kwargs.get("prefix", ""))
-        if letter := number and letters.get(int(number[1])):
-            from indexcache.engines.vllm.dense_attention import DenseBackend
-
-            if kwargs.get("attn_backend") is not None:
-                raise ValueError(f"{kwargs['prefix']} has an attention back end of its own, so it cannot select")
-            kwargs |= {"attn_backend": DenseBackend, "is_full": letter == "F"}
+        if settings.is_dense(config):
+            kwargs |= _for_dense_layer(config, kwargs)
         stock(layer, *args, **kwargs)
 
     Attention.__init__ = build
+
+
+def _for_dense_layer(config: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments to add to those of `Attention`."""
+    from indexcache.engines.vllm.dense_attention import DenseBackend
+
+    name = given.get("prefix", "")
+    if (number := re.search(r"(?:^|\.)(\d+)\.", name)) is None:
+        raise ValueError(f"the attention layer {name!r} has no number, so a pattern cannot reach it")
+    if (letter := settings.dense_letters(config).get(int(number[1]))) is None:
+        return {}
+    if given.get("attn_backend") is not None:
+        raise ValueError(f"{name} has an attention back end of its own, so it cannot select")
+    if config.device_config.device_type == "cpu":
+        allocate_receive_buffers()
+    return {"attn_backend": DenseBackend, "is_full": letter == "F"}
 
 
 def _state_the_router(config: Any) -> None:

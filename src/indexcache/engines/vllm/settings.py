@@ -52,6 +52,7 @@ def check(config: Any) -> None:
     else:
         _check_dense(config)
         unsupported |= {
+            "a model that has no attention": model.is_attention_free,
             "latent attention that has no indexer": model.use_mla,
             "image tokens that see later ones; try --language-model-only": model.is_mm_prefix_lm,
             "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
