@@ -1,5 +1,5 @@
 // Certified selection: every key's score is estimated in integers, and only the keys that the estimates leave in doubt
-// are scored as the full scan would score them. docs/selection.md explains the steps, and why the result is the same.
+// are scored as the full scan would score them. docs/internals/selection.md explains the steps, and why the result is the same.
 #pragma once
 
 #include <cmath>

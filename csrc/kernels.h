@@ -176,7 +176,7 @@ struct Scoring {
 };
 
 // An estimate is within `residual * the key's residual + norm * the key's norm + kUnderflow` of the score.
-// docs/selection.md has the proof. For a query or a key that it does not cover, these are NaN.
+// docs/internals/selection.md has the proof. For a query or a key that it does not cover, these are NaN.
 struct ErrorSlopes {
   float residual, norm;
 };

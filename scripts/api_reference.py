@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings. A test fails if the page is out of date, and runs its examples."""
+"""Writes docs/reference/api.md from the docstrings. A test fails if the page is out of date, and runs its examples."""
 
 import inspect
 import re
@@ -11,7 +11,7 @@ from indexcache import ops
 from indexcache.calibrate.distill.trainer import Distillation
 from indexcache.hf.installation import Patch
 
-PAGE = Path(__file__).parents[1] / "docs/api.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/api.md"
 
 SECTIONS = {
     "Models": ["load", "patch", "run_layers", "mtp_indices"],

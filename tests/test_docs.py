@@ -3,15 +3,18 @@
 import doctest
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 import indexcache
 import tiny
+from indexcache.cli import main
+from indexcache.sample import DEMO_MODEL
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def _blocks(page, language):
@@ -28,20 +31,39 @@ def test_the_api_reference_is_that_of_the_docstrings():
     assert script["PAGE"].read_text() == script["page"](), "run scripts/api_reference.py"
 
 
-@pytest.mark.parametrize("example", _blocks(ROOT / "docs/api.md", "pycon"), ids=lambda _: "")
+@pytest.mark.parametrize("example", _blocks(ROOT / "docs/reference/api.md", "pycon"), ids=lambda _: "")
 def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, _given(), "", "", 0))
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("name", ["caches", "drop-ins", "gpu", "models", "ops", "patterns", "replay", "search"])
+@pytest.mark.parametrize("name", ["caches", "drop-ins", "backends", "models", "ops", "patterns", "replay", "search"])
 def test_the_examples_of_a_page_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = _blocks(ROOT / f"docs/{name}.md", "python"), _given()
+    blocks, names = _blocks(ROOT / f"docs/reference/{name}.md", "python"), _given()
     assert blocks
     for block in blocks:
         exec(block, names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["README.md", "docs/guide/dense.md", "docs/guide/dsa.md"])
+def test_what_a_guide_says_to_type(name, tmp_path, monkeypatch):
+    """On a tiny model, with k and the lengths scaled down to it. tests/llama runs llama.cpp, and test_chat.py chats."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("indexcache.calibrate.auto.DENSE_TOP_K", 32)
+    tiny.save_llama(tmp_path / DEMO_MODEL, max_position_embeddings=256)
+    Path("LICENSE").write_text((ROOT / "LICENSE").read_text()[:200])
+    scripts = [block for block in _blocks(ROOT / name, "python") if DEMO_MODEL in block]
+    lines = [line for block in _blocks(ROOT / name, "sh") for line in block.splitlines()]
+    commands = [line for line in lines if re.match("indexcache (?!llama|chat)", line)]
+    assert scripts or commands
+    for script in scripts:
+        exec(script, {})
+    for command in commands:
+        assert main(shlex.split(re.sub(r"--top-k \d+", "--top-k 32", command), comments=True)[1:]) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,7 +18,9 @@ def only(monkeypatch, *names):
 
 def test_the_manuals_examples_run(monkeypatch):
     only(monkeypatch, "selection.only_finite_scores_are_chosen", "selection.clustered_scores", "selection.empty_inputs")
-    blocks = re.findall(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[1] / "docs/oracle.md").read_text())
+    blocks = re.findall(
+        r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[1] / "docs/reference/oracle.md").read_text()
+    )
     assert len(blocks) == 2
     for block in blocks:
         exec(block, {})

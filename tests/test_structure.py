@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md."""
+"""The rules of docs/internals/architecture.md."""
 
 import ast
 import subprocess

@@ -1,5 +1,5 @@
 /* The C interface to indexcache's CPU kernels: DeepSeek Sparse Attention's indexer, an exact top-k, and attention over
- * the selected keys. Link with -lindexcache. docs/c.md has an example.
+ * the selected keys. Link with -lindexcache. docs/reference/c.md has an example.
  *
  * Shapes use B for the batch, T for queries, S for keys, H for heads, G for groups of heads that share a key, D for a
  * head's size and K for a query's selected keys.

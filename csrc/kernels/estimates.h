@@ -1,4 +1,4 @@
-// Scores estimated in integers, and the bound on their error. docs/selection.md proves the bound for exactly these
+// Scores estimated in integers, and the bound on their error. docs/internals/selection.md proves the bound for exactly these
 // steps and constants, so change the two together.
 #pragma once
 

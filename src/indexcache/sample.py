@@ -4,7 +4,7 @@ from indexcache.pattern import Pattern
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEMO_TOP_K = 256
-# From a search with this k, on two samples with hidden codes. docs/dense.md has its quality.
+# From a search with this k, on two samples with hidden codes.
 DEMO_PATTERN = Pattern("FSFSSSSFSSSSSSFSSFSSFSSFSSSSFS")
 
 

@@ -1,7 +1,7 @@
 """What the compiler makes of the Triton kernels: in the oldest supported release, in the installed one, and executed.
 
 Everything would take half an hour, so each call is built for one target and the main ones for several.
-docs/gpu.md has the commands that do the rest.
+docs/internals/kernels.md has the commands that do the rest.
 """
 
 import json
@@ -25,7 +25,7 @@ FORWARD = ("score", "score_groups", "sum_lanes", "weigh", "combine")
 MAIN = ["scores, bf16, 64 heads", "scores, FP8 queries", "attention, V3.2, bf16", "attention, V3.2, FP8 decode"]
 DECODE = ["topk", "write, fp8", "write, V3.2"]  # the rest of a decode step
 OTHERS = [name for name in runpy.run_path(str(HERE / "production_calls.py"))["CALLS"] if name not in MAIN + DECODE]
-KNOWN_SPILLS = {("oldest", "sm_80", "select"): 104}  # bytes, as in docs/gpu.md
+KNOWN_SPILLS = {("oldest", "sm_80", "select"): 104}  # bytes, as in docs/internals/kernels.md
 TARGETS = {
     "oldest": {"sm_80": MAIN[2:] + DECODE + OTHERS[0::4], "sm_89": MAIN[1:2], "sm_90": MAIN[1:3] + OTHERS[1::4]},
     "installed": {

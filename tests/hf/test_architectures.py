@@ -1,4 +1,4 @@
-"""Every causal model type in transformers is patched rightly or refused, as docs/architectures.md lists.
+"""Every causal model type in transformers is patched rightly or refused, as docs/reference/architectures.md lists.
 
 python tests/hf/test_architectures.py    writes that page
 """
@@ -23,7 +23,7 @@ from indexcache import families, patch, search
 from indexcache.hf import miniature
 from indexcache.hf.layout import find_layout
 
-PAGE = Path(__file__).parents[2] / "docs/architectures.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/architectures.md"
 TYPES = sorted(name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if families.by_model_type(name) is None)
 WORKS, NO_SEARCH, NOT_BUILT = "Accepted", "Accepted, but not by `search` or the retrieval test", "Not tried"
 

@@ -151,7 +151,7 @@ def test_other_misuse_is_an_error(c):
 
 
 def test_the_manuals_example_is_c_and_prints_what_it_says(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/c.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/c.md").read_text()
     source, printed = (re.search(rf"(?ms)^```{kind}\n(.*?)^```", page)[1] for kind in ("c", "text"))
     linking = [f"-I{FOLDER}/include", f"-L{FOLDER}", "-lindexcache", f"-Wl,-rpath,{FOLDER}"]
     command = ["cc", "-std=c99", "-Wall", "-Werror", "-pedantic", "-o", tmp_path / "example", "-x", "c", "-", *linking]

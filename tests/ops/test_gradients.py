@@ -139,7 +139,9 @@ def test_the_teacher_has_no_gradient_and_can_be_traced():
 
 
 def test_the_manuals_example_runs(native_calls):
-    (block,) = re.findall(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/gradients.md").read_text())
+    (block,) = re.findall(
+        r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/reference/gradients.md").read_text()
+    )
     exec(block, {})
     assert backward_calls(native_calls) == BACKWARD
 

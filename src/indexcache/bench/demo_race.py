@@ -17,7 +17,7 @@ from indexcache.pattern import Pattern
 from indexcache.protocols import LanguageModel
 from indexcache.sample import DEMO_MODEL, DEMO_TOP_K, sample_text
 
-# What the search in docs/search.md finds, with k=128.
+# From the greedy search on loss alone, with k=128.
 _SEARCHED = Pattern("FSFSSFSSSSSSSSFSSFSSFFSSFSSSSS")
 _TEXT_START = 40_000  # characters: past the search's first sample, and well before its second
 

@@ -4,7 +4,7 @@ give the same scores, bit for bit, on every back end:
     total = sum_h weight_codes[h] * (relu(query_codes[h] . key_codes) >> dropped_bits(D))      in int32
     score = float(total) * query_scale * key_scale
 
-docs/caches.md has the whole definition, with groups and a bias.
+docs/reference/caches.md has the whole definition, with groups and a bias.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The cases that every back end must pass. The test suite and `indexcache check` both run them.
 
-A case takes a `Target`, and raises `AssertionError` if the back end breaks a rule of docs/ops.md.
+A case takes a `Target`, and raises `AssertionError` if the back end breaks a rule of docs/reference/ops.md.
 """
 
 from indexcache.contract import (  # noqa: F401 (importing a module registers its cases)

@@ -33,7 +33,7 @@ def pooled_scores(q: Tensor, k: Tensor, scale: float, seen: Tensor) -> tuple[Ten
 
 
 def int8_scores(q: Tensor, k: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The definition in docs/caches.md, in NumPy and with 64-bit integers."""
+    """The definition in docs/reference/caches.md, in NumPy and with 64-bit integers."""
     heads, head_dim = q.shape[-2:]
     k = k if k.dim() == 4 else k[:, :, None]
     limit, w = head_dim * 127 * 128, weights.float().numpy()

@@ -1,4 +1,4 @@
-"""indexcache as an oracle for other people's kernels. docs/oracle.md has an example."""
+"""indexcache as an oracle for other people's kernels. docs/reference/oracle.md has an example."""
 
 from indexcache.testing.kernels import check_kernels
 from indexcache.testing.selections import assert_same_selection

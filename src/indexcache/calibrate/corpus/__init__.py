@@ -1,4 +1,4 @@
-"""Text as users have it: documents from files, folders and datasets. docs/text.md has the formats."""
+"""Text as users have it: documents from files, folders and datasets. docs/reference/text.md has the formats."""
 
 import importlib
 import os

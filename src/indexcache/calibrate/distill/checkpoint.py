@@ -1,4 +1,4 @@
-"""The file from which a distillation resumes. docs/search.md has its format."""
+"""The file from which a distillation resumes. docs/reference/search.md has its format."""
 
 import json
 import math

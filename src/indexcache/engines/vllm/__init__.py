@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes; docs/vllm.md says what it then does."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes; docs/reference/vllm.md says what it then does."""
 
 import logging
 import os
