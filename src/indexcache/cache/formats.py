@@ -1,6 +1,6 @@
-"""The byte layouts of quantised caches, as vLLM, SGLang, DeepGEMM and FlashMLA keep them. docs/reference/caches.md has a table.
+"""The byte layouts of quantised caches, as vLLM, SGLang, DeepGEMM and FlashMLA keep them.
 
-A page of P tokens holds P runs of data and then P runs of `scale_bytes` bytes.
+A page of P tokens holds P runs of data and then P runs of `scale_bytes` bytes. docs/reference/caches.md has a table.
 """
 
 import math
