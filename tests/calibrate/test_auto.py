@@ -9,6 +9,7 @@ import tiny
 from indexcache import Pattern, patch
 from indexcache.calibrate import auto
 from indexcache.calibrate.search import profile
+from indexcache.checkpoint.pretrained import fastest_dtype
 from indexcache.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error:.*uniform pattern")
@@ -38,7 +39,7 @@ def profiles(tmp_path, monkeypatch):
 
 
 def test_it_profiles_once_for_a_models_weights(folder, profiles, tmp_path, capsys):
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=fastest_dtype(torch.device("cpu")))  # as the commands do
     assert repr(patch(model, "auto")) == f"<Patch with pattern FSSFSS and top_k={auto.DENSE_TOP_K}>"
     assert repr(patch(model, " Auto", top_k=100, sink_tokens=1)) == "<Patch with pattern FSSFSS and top_k=100>"
     for command in (["generate", "--max-new-tokens=1"], ["pattern"]):
