@@ -23,7 +23,7 @@ def _server(model, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     values = {name: x if isinstance(x, str) else json.dumps(x) for name, x in (jobs.OPTIONS | options).items()}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    flags = [f"--{name.replace('_', '-')}={value}".removesuffix("=true") for name, value in values.items()]
     command = [jobs.HOME / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
     process = subprocess.Popen(command, env=os.environ | jobs.ENVIRONMENT, start_new_session=True)
     try:
