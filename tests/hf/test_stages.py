@@ -55,6 +55,7 @@ def test_bad_stages():
             run_layers(model, *arguments)
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_with_a_stage_that_starts_on_s(tmp_path):
     run_two_ranks(Path(__file__).with_name("pipeline_rank.py"), tmp_path)
     expected = tiny.share_by_hooks(tiny.make_model("glm_moe_dsa"), "FSSS")(tiny.make_tokens()).logits

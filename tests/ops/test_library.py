@@ -103,7 +103,9 @@ def layer(q, k, weights):
     return out.sum() + lse.sum() + scores.sum() + grouped_out.sum() + biased.sum(), row
 
 
-@pytest.mark.parametrize(("compiler", "dynamic"), [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(
+    ("compiler", "dynamic"), [("aot_eager", True), pytest.param("inductor", False, marks=pytest.mark.slow)]
+)
 def test_compiles_as_one_graph(compiler, dynamic, native_calls):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend=compiler, dynamic=dynamic)
