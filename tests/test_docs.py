@@ -12,13 +12,9 @@ import indexcache
 import tiny
 from indexcache.cli import main
 from indexcache.sample import DEMO_MODEL
+from manual import ROOT, code_blocks
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def _blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
 def _given():
@@ -31,7 +27,7 @@ def test_the_api_reference_is_that_of_the_docstrings():
     assert script["PAGE"].read_text() == script["page"](), "run scripts/api_reference.py"
 
 
-@pytest.mark.parametrize("example", _blocks(ROOT / "docs/reference/api.md", "pycon"), ids=lambda _: "")
+@pytest.mark.parametrize("example", code_blocks("docs/reference/api.md", "pycon"), ids=lambda _: "")
 def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, _given(), "", "", 0))
@@ -41,7 +37,7 @@ def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["caches", "drop-ins", "backends", "models", "ops", "patterns", "replay", "search"])
 def test_the_examples_of_a_page_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = _blocks(ROOT / f"docs/reference/{name}.md", "python"), _given()
+    blocks, names = code_blocks(f"docs/reference/{name}.md"), _given()
     assert blocks
     for block in blocks:
         exec(block, names)
@@ -56,8 +52,8 @@ def test_what_a_guide_says_to_type(name, tmp_path, monkeypatch):
     monkeypatch.setattr("indexcache.calibrate.auto.DENSE_TOP_K", 32)
     tiny.save_llama(tmp_path / DEMO_MODEL, max_position_embeddings=256)
     Path("LICENSE").write_text((ROOT / "LICENSE").read_text()[:200])
-    scripts = [block for block in _blocks(ROOT / name, "python") if DEMO_MODEL in block]
-    lines = [line for block in _blocks(ROOT / name, "sh") for line in block.splitlines()]
+    scripts = [block for block in code_blocks(name) if DEMO_MODEL in block]
+    lines = [line for block in code_blocks(name, "sh") for line in block.splitlines()]
     commands = [line for line in lines if re.match("indexcache (?!llama|chat)", line)]
     assert scripts or commands
     for script in scripts:

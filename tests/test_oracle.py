@@ -1,8 +1,5 @@
 """`indexcache.testing` passes right kernels, and says what is wrong with wrong ones."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -10,6 +7,7 @@ import indexcache
 from indexcache import testing
 from indexcache.contract import CASES
 from indexcache.testing import assert_same_selection, check_kernels
+from manual import code_blocks
 
 
 def only(monkeypatch, *names):
@@ -18,9 +16,7 @@ def only(monkeypatch, *names):
 
 def test_the_manuals_examples_run(monkeypatch):
     only(monkeypatch, "selection.only_finite_scores_are_chosen", "selection.clustered_scores", "selection.empty_inputs")
-    blocks = re.findall(
-        r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[1] / "docs/reference/oracle.md").read_text()
-    )
+    blocks = code_blocks("docs/reference/oracle.md")
     assert len(blocks) == 2
     for block in blocks:
         exec(block, {})

@@ -1,21 +1,18 @@
-import re
-from pathlib import Path
-
 import torch
 from safetensors.torch import load_file
 
 import tiny
 from indexcache import load
+from manual import code_blocks
 
 
 def test_the_training_guide_runs_and_trains_the_indexers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/guide/training.md").read_text()
     names = {"model": tiny.make_model("glm_moe_dsa"), "input_ids": tiny.make_tokens(1)}
     names["dense_model"] = load(tiny.save_llama(tmp_path / "dense", max_position_embeddings=256))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("indexcache.calibrate.auto.DENSE_TOP_K", 16)
-    for block in re.findall(r"(?ms)^```python\n(.*?)^```", page):
+    for block in code_blocks("docs/guide/training.md"):
         exec(block, names)
 
     assert all(x.grad.any() for name, x in names["dense_model"].named_parameters() if "lora_B" in name)

@@ -2,10 +2,8 @@
 
 import ctypes
 import functools
-import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import gguf
 import pytest
@@ -14,6 +12,7 @@ import torch
 import indexcache
 from indexcache.engines.llama_cpp import plug_in_path
 from indexcache.ops.pooled import pooled_scores
+from manual import code_blocks
 
 FOLDER = plug_in_path().parent
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.uint8: 4}
@@ -151,8 +150,7 @@ def test_other_misuse_is_an_error(c):
 
 
 def test_the_manuals_example_is_c_and_prints_what_it_says(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/reference/c.md").read_text()
-    source, printed = (re.search(rf"(?ms)^```{kind}\n(.*?)^```", page)[1] for kind in ("c", "text"))
+    source, printed = (code_blocks("docs/reference/c.md", language)[0] for language in ("c", "text"))
     linking = [f"-I{FOLDER}/include", f"-L{FOLDER}", "-lindexcache", f"-Wl,-rpath,{FOLDER}"]
     command = ["cc", "-std=c99", "-Wall", "-Werror", "-pedantic", "-o", tmp_path / "example", "-x", "c", "-", *linking]
     subprocess.run(command, input=source, text=True, check=True)

@@ -1,8 +1,5 @@
 """How the backward kernels are reached. The contract checks their values."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch.func import functionalize, grad, jacrev, vjp, vmap
@@ -11,6 +8,7 @@ import indexcache
 from indexcache.backends import cpu_backward, gates
 from indexcache.backends.interface import BuildError
 from indexcache.ops.teacher import attention_weights
+from manual import code_blocks
 
 BACKWARD = ["index_scores_backward", "sparse_attention_backward"]
 INDICES = torch.tensor([[0, 3, 4], [5, -1, -1], [1, 1, 2]])
@@ -139,9 +137,7 @@ def test_the_teacher_has_no_gradient_and_can_be_traced():
 
 
 def test_the_manuals_example_runs(native_calls):
-    (block,) = re.findall(
-        r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/reference/gradients.md").read_text()
-    )
+    (block,) = code_blocks("docs/reference/gradients.md")
     exec(block, {})
     assert backward_calls(native_calls) == BACKWARD
 
