@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import published
 import tiny
@@ -14,6 +15,8 @@ from indexcache import Pattern
 pytestmark = pytest.mark.vllm
 
 VLLM_LAYERS = {"INDEXCACHE_VLLM_LAYERS": "vllm"}
+OUR_LAYERS = {"INDEXCACHE_VLLM_LAYERS": "indexcache"}  # which with AMX are not the default in bf16
+INT8_INPUTS = "bfloat16" if torch.cpu._is_amx_tile_supported() else "float32"  # vLLM's AMX kernel takes no fp32
 GROUPED_ROUTER = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
 SCHEMES = served.QUANTISED | {"w4a16-asymmetric": "glm-5.2", "nvfp4": "v3.2", "mxfp8": "v3.2"}
 SCHEMES |= dict.fromkeys(published.NVIDIA_SCHEMES, "glm-5.2")
@@ -55,12 +58,14 @@ def ran(tmp_path_factory):
         "updated": job(stored["fp8"], updates=[load_other, ("reload_weights", stored["fp8"]), reload_other]),
         "dummy": job(stored["fp8"], load_format="dummy", updates=[load_other]),
         "vllm layers": job(twins["fp8"], environment=VLLM_LAYERS, updates=[reload_other]),
-        "dynamic": job(stored["dynamic"], environment=VLLM_LAYERS, updates=[("load_weights", stored["dynamic"])]),
+        "dynamic": job(
+            stored["dynamic"], dtype=INT8_INPUTS, environment=VLLM_LAYERS, updates=[("load_weights", stored["dynamic"])]
+        ),
         "mtp": job(shared_drafts, hf_overrides={"index_topk_pattern": "FSFS"}, speculative_config=mtp),
         "mtp, unshared": job(stored["fp8"], hf_overrides={"index_topk_pattern": "FSFS"}, speculative_config=mtp),
-        "bfloat16": job(stored["fp8"], dtype="bfloat16", hf_overrides={"index_topk": 99}),
-        "float16": job(stored["fp8"], dtype="float16", hf_overrides={"index_topk": 99}),
     }
+    for dtype in ("bfloat16", "float16"):
+        todo[dtype] = job(stored["fp8"], dtype=dtype, environment=OUR_LAYERS, hf_overrides={"index_topk": 99})
     todo |= {cause: job(stored["w8a8"], hf_overrides=overrides) for cause, overrides in BAD_OVERRIDES.items()}
     todo |= {name: job(served.rewritten(stored["w8a8"], folder / name, without=name)) for name in LACKING}
     for name in LACKING_FOR_VLLMS_LAYERS:
@@ -69,8 +74,8 @@ def ran(tmp_path_factory):
 
 
 def _dynamic_w8a8(folder):
-    """With no experts, so that vLLM has kernels for all of it on any CPU."""
-    stored, twin = served.miniature(folder, "v3.2", "w8a8", first_k_dense_replace=5, index_topk=99)
+    """With no experts, and rows in blocks of 32 for AMX, so that vLLM has kernels for all of it on any CPU."""
+    stored, twin = served.miniature(folder, "v3.2", "w8a8", first_k_dense_replace=5, index_topk=99, qk_nope_head_dim=24)
     keys = json.loads((stored / "config.json").read_text())["quantization_config"]
     keys["config_groups"]["group_0"]["input_activations"] |= {"dynamic": True, "strategy": "token"}
     return served.rewritten(stored, folder / "dynamic", without="input_scale", quantization_config=keys), twin

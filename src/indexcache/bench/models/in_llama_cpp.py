@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import itertools
 import statistics
 import tempfile
@@ -26,6 +27,8 @@ STOCK = "stock llama.cpp"
 _BATCH = 128  # with 8 of 64 experts, each then has as many tokens as in GLM-5's batch of 512
 _UNTILED = 63  # from 64 queries up, stock uses a tiled attention that is slower at long contexts
 _TOY = LatentSizes(width=64, heads=2, q_rank=32, nope=32, value=32, top_k=64, mlp=32, experts=2, used=2)
+# Once it has repacked a quantised attn_k_b for AMX, stock llama.cpp has no kernel for that product, and aborts.
+_Context = functools.partial(GgufContext, repack=not torch.cpu._is_amx_tile_supported())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ def glm5(setting: Setting) -> Iterator[Result]:
 
         keys, shapes = random_gguf.dense_model(2 if setting.quick else 30)
         dense = random_gguf.write(folder / "dense.gguf", "llama", keys, shapes, quantized=True)
-        with GgufContext(dense) as context:
+        with _Context(dense) as context:
             context.decode(_tokens(256 - _BATCH))
             state = context.save()
         yield from _compare(
@@ -74,7 +77,7 @@ def _tokens(count: int) -> list[int]:
 def _filled_caches(folder: Path, layers: int, lengths: list[int]) -> Iterator[tuple[int, Any]]:
     """States that lack one batch of each length. A toy with the same caches fills them, or it would take hours."""
     toy = _write(folder / "toy.gguf", dataclasses.replace(_TOY, heads=1, index_heads=1), layers)
-    with patch("F".ljust(layers, "S")), GgufContext(toy, torch.get_num_threads(), n_ctx=max(lengths)) as context:
+    with patch("F".ljust(layers, "S")), _Context(toy, torch.get_num_threads(), n_ctx=max(lengths)) as context:
         for length in lengths:
             while missing := length - _BATCH - context.length():
                 context.decode(_tokens(min(missing, 512)))
@@ -121,9 +124,7 @@ def _race(
             if contender.options is None:
                 handle.remove()
             parameters = {"cb_eval": stopwatch.callback} if by_op else {}
-            context = stack.enter_context(
-                GgufContext(path, threads, n_ctx=length, n_ubatch=contender.batch, **parameters)
-            )
+            context = stack.enter_context(_Context(path, threads, n_ctx=length, n_ubatch=contender.batch, **parameters))
             context.decode([0])  # which brings the weights into memory
             context.restore(state)
             contexts[name] = context

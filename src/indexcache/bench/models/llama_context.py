@@ -20,10 +20,11 @@ def op_of(node: ctypes.c_void_p) -> str:
 class GgufContext:
     """`parameters` are fields of llama_context_params. Flash attention is at llama.cpp's default, which is on."""
 
-    def __init__(self, path: Path, threads: int = 1, **parameters: Any) -> None:
+    def __init__(self, path: Path, threads: int = 1, repack: bool = True, **parameters: Any) -> None:
         llama.llama_log_set(_ignore, None)
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
+        loading.use_extra_bufts = repack
         loading.load_mtp = parameters.get("ctx_type") == llama.LLAMA_CONTEXT_TYPE_MTP
         self.model = llama.llama_model_load_from_file(bytes(path), loading)
         settings = llama.llama_context_default_params()
