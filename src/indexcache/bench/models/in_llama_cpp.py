@@ -129,9 +129,9 @@ def _race(
             context.restore(state)
             contexts[name] = context
 
-        for _ in range(rounds):
+        for number in range(rounds):
             tokens = _tokens(count)
-            for name, context in contexts.items():
+            for name, context in list(contexts.items())[:: -1 if number % 2 else 1]:  # the first must wake the threads
                 # Only whole batches of the size that the contender is named for.
                 mine = tokens[: count // _UNTILED * _UNTILED] if contenders[name].batch == _UNTILED else tokens
                 start = context.length()
