@@ -24,7 +24,7 @@ from indexcache.sample import sample_text
 from indexcache.search_result import SearchResult
 
 DENSE_TOP_K = 1024
-DENSE_KEEP = 1 / 3
+DENSE_KEEP = 1 / 2
 DSA_KEEP = 1 / 4
 
 # A dense model's layers rank alike at any k, so a small one lets a short sample be sparse.

@@ -30,6 +30,7 @@ _PARTS = {
     "sharing": "models.long_cache:sharing",
     "decode": "models.long_cache:decode",
     "smollm2": "models.dense_prompts:smollm2",
+    "smollm2-360m": "models.dense_prompts:smollm2_360m",
     "granite": "models.dense_prompts:granite",
     "qwen3": "models.dense_prompts:qwen3",
     "qwen-next": "models.against_stock:qwen_next",

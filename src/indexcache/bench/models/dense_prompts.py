@@ -1,6 +1,7 @@
 """Dense models, patched and stock: the time to read a prompt, and that for each token after it."""
 
 import copy
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -35,14 +36,25 @@ class RealModel(NamedTuple):
 
 SMOLLM2 = RealModel(SMOLLM2_WORK, DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K)
 GRANITE = RealModel("Granite 4.0 350M", "ibm-granite/granite-4.0-350m", Pattern("FSFSSFSSSSSSSFSFSSSSFSFSSSSS"), 1024)
+_SMOLLM2_360M = RealModel(
+    "SmolLM2-360M", "HuggingFaceTB/SmolLM2-360M-Instruct", Pattern("FFSFFSSSSFSSSSSSSFFSFSSSSSSSSSSS"), 512
+)
+
+Patches = dict[str, dict[str, Any]]  # the arguments of `patch`, by contender
+_AUTO: Patches = {"auto": {"pattern": "auto"}}
+_EVERY_KEY: Patches = {"our kernels, with no sparsity": {"top_k": 8192}}
 
 
 def smollm2(setting: Setting) -> Iterator[Result]:
-    return _real(setting, SMOLLM2, [256, 512, 1024, 2048, 4096, 8000])
+    return _real(setting, SMOLLM2, [256, 512, 1024, 2048, 4096, 8000], _AUTO | _EVERY_KEY)
+
+
+def smollm2_360m(setting: Setting) -> Iterator[Result]:
+    return _real(setting, _SMOLLM2_360M, [8000], _AUTO | _EVERY_KEY)
 
 
 def granite(setting: Setting) -> Iterator[Result]:
-    return _real(setting, GRANITE, [1024, 32000])
+    return _real(setting, GRANITE, [1024, 32000], _AUTO)
 
 
 def qwen3(setting: Setting) -> Iterator[Result]:
@@ -50,12 +62,12 @@ def qwen3(setting: Setting) -> Iterator[Result]:
     return _random_layers(setting, "four layers of Qwen3-0.6B's shape", [length])
 
 
-def _real(setting: Setting, real: RealModel, lengths: list[int]) -> Iterator[Result]:
+def _real(setting: Setting, real: RealModel, lengths: list[int], others: Patches) -> Iterator[Result]:
     if setting.quick:
         return _random_layers(setting, real.title, [32, 96])
     model, tokens = (x.to(setting.device) for x in real.load(setting.dtype))
     prompts = [tokens[:, :length] for length in ([setting.tokens] if setting.tokens else lengths)]
-    return _compare(setting, real.title, model, real.pattern, real.top_k, prompts)
+    return _compare(setting, real.title, model, real.pattern, real.top_k, prompts, others)
 
 
 def _shape(length: int, pattern: Pattern, top_k: int) -> str:
@@ -65,25 +77,26 @@ def _shape(length: int, pattern: Pattern, top_k: int) -> str:
 def _random_layers(setting: Setting, work: str, lengths: list[int]) -> Iterator[Result]:
     model = random_models.qwen3(setting)
     prompts = [torch.randint(model.config.vocab_size, (1, length), device=setting.device) for length in lengths]
-    return _compare(setting, work, model, Pattern("FSSS"), 16 if setting.quick else 1024, prompts)
+    return _compare(setting, work, model, Pattern("FSSS"), 16 if setting.quick else 1024, prompts, {})
 
 
 @torch.no_grad()
 def _compare(
-    setting: Setting, work: str, stock: Any, pattern: Pattern, top_k: int, prompts: list[Tensor]
+    setting: Setting, work: str, stock: Any, pattern: Pattern, top_k: int, prompts: list[Tensor], others: Patches
 ) -> Iterator[Result]:
     """Decoding is bound by memory, and its fastest dtype may not be prefill's. So it is timed in both."""
     other = "float32" if setting.dtype == torch.bfloat16 else "bfloat16"
-    models, caches = {OURS: copy.deepcopy(stock), STOCK: stock}, {}
-    models |= {f"{name}, {other}": copy.deepcopy(stock).to(getattr(torch, other)) for name in (OURS, STOCK)}
-    for name in (OURS, f"{OURS}, {other}"):
-        patch(models[name], pattern, top_k=top_k)
+    patches = {OURS: {"pattern": pattern, "top_k": top_k}} | others
+    models, caches = {STOCK: stock, f"{STOCK}, {other}": copy.deepcopy(stock).to(getattr(torch, other))}, {}
+    for (name, arguments), suffix in itertools.product(patches.items(), ("", f", {other}")):
+        models[name + suffix] = copy.deepcopy(models[STOCK + suffix])
+        patch(models[name + suffix], **arguments)
 
     def read(name: str, tokens: Tensor) -> None:
         caches[name] = models[name](tokens, use_cache=True, logits_to_keep=1).cache
 
     for prompt in prompts:
-        length, readers = prompt.shape[1], {name: partial(read, name) for name in (OURS, STOCK)}
+        length, readers = prompt.shape[1], {name: partial(read, name) for name in (*patches, STOCK)}
         shape = _shape(length, pattern, top_k)
         for reader in readers.values():
             reader(setting.warm_up_part(prompt))
