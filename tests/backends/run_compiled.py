@@ -89,16 +89,16 @@ def take_over(architecture):
 
 def run(name, session, **facts):
     """Only the cases about writing take its kernels from Triton, since the others fill large caches."""
-    chooser, launches, started = paged._kernels, session.launches, time.process_time()
+    chooser, launches, started = paged.cache_kernels, session.launches, time.process_time()
     if name.startswith("writing."):
-        paged._kernels = lambda *arguments: triton
+        paged.cache_kernels = lambda *arguments: triton
     try:
         CASES[name](Target("triton", torch.device("cpu"), emulated=True, brief=True))
         failure = None
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         failure += "".join(f" ({x.fault.kind})" for x in [error.__cause__] if isinstance(x, sanitize.KernelFault))
-    paged._kernels = chooser
+    paged.cache_kernels = chooser
     counts = {"launches": session.launches - launches, "unchecked": session.races_unchecked}
     seconds = round(time.process_time() - started, 1)
     print(json.dumps({"case": name, **facts, **counts, "seconds": seconds, "failure": failure}), flush=True)

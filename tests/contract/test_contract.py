@@ -16,7 +16,7 @@ def test_contract(name, target):
 @pytest.mark.parametrize("name", CASES)
 def test_contract_of_gpu_kernels(name, gpu_target, native_calls, monkeypatch):
     if name.startswith("writing.") and gpu_target.backend == "triton" and gpu_target.emulated:
-        monkeypatch.setattr(paged, "_kernels", lambda *arguments: triton)  # these ops take no `backend`
+        monkeypatch.setattr(paged, "cache_kernels", lambda *arguments: triton)  # these ops take no `backend`
     CASES[name](gpu_target)
     is_writing_on_triton = name.startswith("writing.") and gpu_target.backend == "triton"
     assert set(native_calls) <= (set() if is_writing_on_triton else {"write_cache", "hadamard"})

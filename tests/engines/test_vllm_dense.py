@@ -47,6 +47,7 @@ def ran(tmp_path_factory):
         "compiled": job(llama, hf_overrides=SELECTING, enforce_eager=False, environment={"VLLM_CPU_CI_ENV": "1"}),
         "short": job(llama, hf_overrides={"index_topk": 256}, prompts=whole, max_num_batched_tokens=256),
     }
+    todo["short"]["environment"] = {"INDEXCACHE_CPU_ISA": "portable"}  # beside which dense attention is faster
     todo["cramped"]["scores_prompts"] = False  # which would leave them all in the prefix cache
     for name, keys in ARCHITECTURES.items():
         tiny.make_model(name, hidden_size=192, head_dim=32, **keys).save_pretrained(folder / name)

@@ -11,6 +11,8 @@ from torch._dynamo.testing import CompileCounter
 import tiny
 from dense_oracle import K, with_oracle
 from indexcache import Pattern, load, patch, record, replay, run_layers, search
+from indexcache.attention.indexing import Indexing
+from indexcache.backends import cpu
 
 
 def oracle(family, pattern):
@@ -47,13 +49,25 @@ def test_stock_up_to_k_and_the_formula_beyond(family, native_calls):
         ("gpt_oss", {}, 0, False),
     ],
 )
-def test_a_plain_prompt_within_k_takes_dense_attention(family, options, padding, is_dense, native_calls):
+def test_a_plain_prompt_within_k_takes_dense_attention(family, options, padding, is_dense, native_calls, monkeypatch):
+    monkeypatch.setattr(cpu, "has_bf16_dot", lambda: False)
     inputs, model = tiny.left_padded(tiny.make_tokens(length=130), (0, padding)), tiny.make_model(family)
     expected = model(**inputs).logits
     patch(model, "FSFS", top_k=130, **options)
     native_calls.clear()
     tiny.assert_close(model(**inputs).logits[:, padding:], expected[:, padding:])
     assert ("sparse_attention" not in native_calls) == is_dense
+
+
+@pytest.mark.parametrize("has_bf16_dot", [False, True])
+def test_a_prompt_within_k_lists_its_keys_once(has_bf16_dot, monkeypatch):
+    model, tokens, layers, run = tiny.make_model("llama"), tiny.make_tokens(length=130), [], Indexing.run
+    expected = model(tokens).logits
+    patch(model, "FFSF", top_k=200)
+    monkeypatch.setattr(cpu, "has_bf16_dot", lambda: has_bf16_dot)
+    monkeypatch.setattr(Indexing, "run", lambda self: (layers.append(self.plan.layer), run(self))[1])
+    tiny.assert_close(model(tokens).logits, expected)
+    assert layers == [0]
 
 
 def _generate(model, inputs, **options):

@@ -19,10 +19,11 @@ from indexcache.attention.hooks import Hook
 from indexcache.attention.indexing import IndexerQuery, Indexing
 from indexcache.attention.own_keys import Kept
 from indexcache.attention.plan import LayerPlan, Options
+from indexcache.backends import cpu
 from indexcache.ops import arguments
 from indexcache.ops.pooled import pooled_scores
 
-LEAST_DENSE = 128  # tokens; below that, attention is too little of a layer for its kernel to matter
+_LEAST_DENSE = 128  # tokens; below that, attention is too little of a layer for its kernel to matter
 
 
 def checked_options(
@@ -66,10 +67,15 @@ def attend(plan: LayerPlan, q: Tensor, kv: KeyValues, indices: Tensor, hook: Hoo
     return (hook or Hook()).attend(AttentionCall(plan, slice(0, q.shape[1]), q, kv, indices))
 
 
+def is_dense_faster(length: int) -> bool:
+    """Whether `attend_to_all` beats gathering every key. Torch uses AMX, but not the bf16 products of other CPUs."""
+    return length >= _LEAST_DENSE and (torch.cpu._is_amx_tile_supported() or not cpu.has_bf16_dot())
+
+
 def attend_to_all(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """The same for a whole causal sequence on the CPU, from `q` [B,H,T,D] and `keys` and `values` [B,G,T,*].
 
-    Matrix products are faster than gathering every key. Without AMX, torch's are fastest in fp32.
+    Without AMX, torch's products are fastest in fp32.
     """
     dtype = q.dtype if torch.cpu._is_amx_tile_supported() else torch.float32
     keys, values = keys.to(dtype), values.to(dtype)

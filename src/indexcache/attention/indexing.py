@@ -134,7 +134,7 @@ def between(starts: Tensor, ends: Tensor, count: int) -> Tensor:
 def consecutive(starts: Tensor, ends: Tensor, count: int) -> Tensor:
     """int32 [B,T,count]: the numbers from `starts` [B,T] and before `ends`, and then -1."""
     numbers = starts.int()[..., None] + torch.arange(count, dtype=torch.int32, device=starts.device)
-    return numbers.masked_fill_(numbers >= ends[..., None], -1)
+    return numbers.masked_fill_(numbers >= ends.int()[..., None], -1)
 
 
 def spread_outliers(x: Tensor, int8: bool) -> Tensor:

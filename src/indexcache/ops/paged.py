@@ -121,7 +121,7 @@ class WriteCache(NamedTuple):
             return
         if slots.dim() != 1:
             slots, values = slots.reshape(-1), values.reshape(slots.numel(), *values.shape[slots.dim() :])
-        _kernels(pages.device, "write_cache", values, format).write_cache(pages, slots, values, format, ue8m0)
+        cache_kernels(pages.device, "write_cache", values, format).write_cache(pages, slots, values, format, ue8m0)
         torch.autograd.graph.increment_version(pages)
 
 
@@ -135,7 +135,7 @@ class Hadamard(NamedTuple):
 
     def run(self) -> Tensor:
         x, out = self.x, self.allocate()
-        kernels = _kernels(x.device, "hadamard", x)
+        kernels = cache_kernels(x.device, "hadamard", x)
         if x.numel():
             kernels.hadamard(x.reshape(-1, x.shape[-1]), out.view(-1, x.shape[-1]))
         return out
@@ -147,7 +147,7 @@ class _CacheKernels(Protocol):
     def hadamard(self, x: Tensor, out: Tensor, /) -> None: ...
 
 
-def _kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels:
+def cache_kernels(device: torch.device, step: str, rows: Tensor, format: str | None = None) -> _CacheKernels:
     """Those of the back end that has a kernel for `step`. Where none has, the reference serves, with no warning."""
     work = Work((step,), row_bytes=4 * rows.shape[-1], format=format)
     return cast(_CacheKernels, backends.UNNAMED[backends.automatic(device, work)])

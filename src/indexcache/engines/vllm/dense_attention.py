@@ -17,6 +17,7 @@ from indexcache.attention.own_keys import Kept
 from indexcache.engines.vllm import settings
 from indexcache.engines.vllm.paged_caches import Builder
 from indexcache.engines.vllm.step import Step
+from indexcache.ops.paged import cache_kernels
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,8 @@ class DenseBuilder(Builder):
         starts = torch.zeros_like(ends)
         if common.max_seq_len > (options.top_k or 0):
             return DenseStep(rows, kept=Kept.of(starts, ends, options.sink_tokens, options.local_tokens))
-        is_long_enough = ends.is_cpu and common.max_query_len >= dense.LEAST_DENSE
-        lengths = common.seq_lens[: common.num_reqs].tolist() if is_long_enough else []
+        is_dense = ends.is_cpu and dense.is_dense_faster(common.max_query_len)
+        lengths = common.seq_lens[: common.num_reqs].tolist() if is_dense else []
         prompts = lengths if sum(lengths) == len(rows.ends) else None
         return DenseStep(rows, everything=consecutive(starts, ends, common.max_seq_len), prompts=prompts)
 
@@ -93,8 +94,9 @@ class DenseImpl(AttentionImpl):  # type: ignore[misc]
         self._source: DenseImpl = self if is_full or not earlier else earlier[-1]._source
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+        """vLLM's slots and shapes are right, and the op's checks would take a tenth of a small model's step."""
         for pages, rows in zip(self._pages(kv_cache), (key, value), strict=True):
-            ops.write_cache(pages, slots, rows[: len(slots)])
+            self._write(pages, slots, rows[: len(slots)], None, False)
 
     def forward(
         self,
@@ -133,6 +135,7 @@ class DenseImpl(AttentionImpl):  # type: ignore[misc]
             pages = cache.as_strided((count, page_size * groups * width), (cache.stride(0), 1))
             parts = pages.tensor_split([page_size * groups * self.head_size], 1)
             self._cache, (self._keys, self._values) = cache, (x.unflatten(1, (page_size, groups, -1)) for x in parts)
+            self._write = cache_kernels(cache.device, "write_cache", self._keys).write_cache
         return self._keys, self._values
 
 

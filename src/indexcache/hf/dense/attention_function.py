@@ -83,10 +83,12 @@ def _sparse(
 
     if not is_batched_continuously(kwargs):
         _check_length(plan, mask, length, keys.shape[1])
-    indices = current.indices_for(plan, kwargs, select).to(q.device)
+    is_short = _is_short_prompt(plan, current, length, keys.shape[1], mask, kwargs)
+    earlier = next(iter(current.indices.values()), None) if is_short else None  # every layer would list the same keys
+    indices = current.indices_for(plan, kwargs, select if earlier is None else lambda: earlier).to(q.device)
     if indices.shape[1] > length:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted
         indices = indices[:, -length:]
-    if _is_short_prompt(plan, current, length, keys.shape[1], mask, kwargs):
+    if is_short and kwargs.get("s_aux") is None and dense.is_dense_faster(length):
         return dense.attend_to_all(query, key, value, scale)
     return dense.attend(plan, q, KeyValues(keys, scale, values, sink=kwargs.get("s_aux")), indices, current.hook)
 
@@ -95,10 +97,10 @@ def _is_short_prompt(
     plan: LayerPlan, current: ForwardPass, length: int, slots: int, mask: Any, kwargs: dict[str, Any]
 ) -> bool:
     """Whether the indices are simply the causal mask, and nobody has asked for them or for a back end to be used."""
-    if not dense.LEAST_DENSE <= length == slots <= (plan.options.top_k or 0) or is_batched_continuously(kwargs):
+    if not length == slots <= (plan.options.top_k or 0) or is_batched_continuously(kwargs):
         return False
     is_steered = type(current.hook) is not Hook or plan.options.backend or kwargs.get("topk_indices") is not None
-    return not is_steered and kwargs.get("s_aux") is None and current.positions(mask, length).is_unpadded()
+    return not is_steered and current.positions(mask, length).is_unpadded()
 
 
 def _by_slot(rows: Tensor) -> Tensor:
