@@ -15,6 +15,7 @@ import pytest
 import tiny
 from engines import jobs, served
 from indexcache import patch
+from indexcache.bench.models.dense_prompts import GRANITE
 from indexcache.sample import DEMO_MODEL, DEMO_PATTERN, DEMO_TOP_K, sample_text
 
 
@@ -73,8 +74,11 @@ def test_a_model_converted_in_the_same_environment_answers_a_crowd_as_it_answers
 
 @pytest.mark.real_model
 @pytest.mark.skipif(not (jobs.HOME / "bin/vllm").exists(), reason="run scripts/setup-vllm first")
-def test_smollm2_answers_sixteen_chats_as_it_answers_each_alone_and_as_patched_transformers_does():
-    name, text = f"{DEMO_MODEL}-Instruct", sample_text()
+@pytest.mark.parametrize(
+    ("name", "pattern"), [(f"{DEMO_MODEL}-Instruct", DEMO_PATTERN), (GRANITE.name, GRANITE.pattern)]
+)
+def test_a_real_model_answers_sixteen_chats_as_it_answers_each_alone_and_as_patched_transformers_does(name, pattern):
+    text = sample_text()
     passages = [text[5000 * number :][: 1300 + 20 * number] for number in range(16)]
 
     def ask(passage):
@@ -84,9 +88,9 @@ def test_smollm2_answers_sixteen_chats_as_it_answers_each_alone_and_as_patched_t
         return answer["prompt_token_ids"], choice["token_ids"], [x["logprob"] for x in choice["logprobs"]["content"]]
 
     model, dense = served.stock(name), served.stock(name)
-    patch(model, DEMO_PATTERN, top_k=DEMO_TOP_K)
+    patch(model, pattern, top_k=DEMO_TOP_K)
     options = {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 512 << 20}
-    overrides = {"index_topk": DEMO_TOP_K, "index_topk_pattern": str(DEMO_PATTERN)}
+    overrides = {"index_topk": DEMO_TOP_K, "index_topk_pattern": str(pattern)}
     with _server(name, hf_overrides=overrides, **options) as port, concurrent.futures.ThreadPoolExecutor(16) as pool:
         prompts, tokens, logprobs = zip(*pool.map(ask, passages), strict=True)
         assert tuple(ask(passage)[1] for passage in passages) == tokens

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in Q8_0 under the pattern "auto": what it finds, and a real llama-server."""
+"""Real dense models: their logits, what SmolLM2 finds in Q8_0 under the pattern "auto", and a real llama-server."""
 
 import concurrent.futures
 import contextlib
@@ -24,6 +24,7 @@ from llama import ggufs
 pytestmark = pytest.mark.real_model
 pytest.importorskip("llama_cpp")
 
+from indexcache.bench.models import converted_gguf, dense_prompts  # noqa: E402
 from indexcache.bench.models.llama_context import GgufContext  # noqa: E402
 
 NAME = f"{DEMO_MODEL}-Instruct"
@@ -38,6 +39,22 @@ def tokenizer():
 def file(tokenizer, tmp_path_factory):
     path = tmp_path_factory.mktemp("gguf") / "smollm2-q8_0.gguf"
     return ggufs.write_with_tokenizer(path, indexcache.load(NAME), tokenizer, quantized=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("real", [dense_prompts.SMOLLM2, dense_prompts.GRANITE], ids=lambda real: real.title)
+def test_it_follows_patched_transformers(real, tmp_path):
+    model, tokens = real.load(torch.float32)
+    tokens, last = tokens[:, :500], 100
+    path = converted_gguf.write(tmp_path / "model.gguf", model, quantized=False)
+    with patch(real.pattern, top_k=128), GgufContext(path) as context:
+        ours = torch.tensor(context.decode(tokens[0].tolist(), logits=last))
+    dense = model(tokens, logits_to_keep=last).logits[0]
+    indexcache.patch(model, real.pattern, top_k=128)
+    sparse = model(tokens, logits_to_keep=last).logits[0]
+    near, far = ((ours - other).norm(dim=-1).median() for other in (sparse, dense))
+    print(f"{near / far:.3f} times as far from the patched model as from the dense one")
+    assert near < 0.2 * far
 
 
 def _found(file, samples):

@@ -90,6 +90,7 @@ def _sparse(
         indices = indices[:, -length:]
     if is_short and kwargs.get("s_aux") is None and dense.is_dense_faster(length):
         return dense.attend_to_all(query, key, value, scale)
+    indices = indices[..., :length] if is_short else indices  # the rest are -1
     return dense.attend(plan, q, KeyValues(keys, scale, values, sink=kwargs.get("s_aux")), indices, current.hook)
 
 
