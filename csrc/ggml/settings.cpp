@@ -10,7 +10,7 @@ namespace {
 
 using std::to_string;
 
-constexpr int64_t kDenseTopK = 1024;
+constexpr int64_t kDenseTopK = 2048;
 
 // As Pattern.uniform. It counts from the end of the file's own first run of Full layers, if the file shares.
 std::string uniform(const std::string& own, int64_t freq) {

@@ -23,7 +23,7 @@ from indexcache.protocols import Config, Tokenizer
 from indexcache.sample import sample_text
 from indexcache.search_result import SearchResult
 
-DENSE_TOP_K = 1024
+DENSE_TOP_K = 2048
 DENSE_KEEP = 1 / 2
 DSA_KEEP = 1 / 4
 

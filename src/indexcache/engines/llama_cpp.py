@@ -33,7 +33,7 @@ def patch(pattern: PatternLike | None = None, *, top_k: int | None = None, freq:
     keeps every Nth indexer. A DSA model that cannot take the pattern raises ValueError when it is loaded.
 
     For a DSA model the defaults are the GGUF's. A dense model is left alone unless one of these is given, and is then
-    **an approximation** beyond `top_k` tokens, by default 1,024.
+    **an approximation** beyond `top_k` tokens, by default 2,048.
     """
     options = PlugInOptions.of(pattern, freq, top_k)
     require_library("llama_cpp", "llama_cpp.patch", "'indexcache[llama-cpp]'")
