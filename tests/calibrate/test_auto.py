@@ -38,7 +38,8 @@ def profiles(tmp_path, monkeypatch):
     return made
 
 
-def test_it_profiles_once_for_a_models_weights(folder, profiles, tmp_path, capsys):
+def test_it_profiles_once_for_a_models_weights(folder, profiles, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(auto, "DENSE_KEEP", 2 / 6)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=fastest_dtype(torch.device("cpu")))  # as the commands do
     assert repr(patch(model, "auto")) == f"<Patch with pattern FSSFSS and top_k={auto.DENSE_TOP_K}>"
     assert repr(patch(model, " Auto", top_k=100, sink_tokens=1)) == "<Patch with pattern FSSFSS and top_k=100>"

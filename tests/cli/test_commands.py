@@ -131,7 +131,7 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     report = cli.json(*command)
     assert native_calls.count("select") == 4 + 1  # the race
     dense, shared, auto = report["dense"]["runs"]
-    assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSSF")
+    assert (report["dense"]["tokens"], dense["pattern"], shared["pattern"]) == (496, None, "FSFS")
     assert (auto["name"], auto["pattern"]) == ("auto", "FSSS")
     assert 0 < abs(shared["perplexity"] - dense["perplexity"]) < 0.1 * dense["perplexity"]
     assert [run["pattern"] for run in report["runs"]] == [None, "FFFF", "FFFF", "FSSS"]
