@@ -12,6 +12,7 @@ from indexcache.bench.models import converted_gguf, dense_prompts
 from indexcache.bench.models.dense_prompts import RealModel
 from indexcache.bench.models.in_llama_cpp import STOCK
 from indexcache.bench.models.llama_context import GgufContext
+from indexcache.calibrate.auto import DENSE_TOP_K
 from indexcache.engines.llama_cpp import patch
 
 _BATCH = 512  # llama.cpp's default
@@ -23,7 +24,8 @@ def smollm2(setting: Setting) -> Iterator[Result]:
 
 
 def granite(setting: Setting) -> Iterator[Result]:
-    return _compare(setting, dense_prompts.GRANITE, [1024, 32000])
+    """With the default k."""
+    return _compare(setting, dense_prompts.GRANITE._replace(top_k=DENSE_TOP_K), [DENSE_TOP_K, 32000])
 
 
 def _compare(setting: Setting, real: RealModel, lengths: list[int]) -> Iterator[Result]:
