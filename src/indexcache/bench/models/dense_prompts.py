@@ -50,7 +50,8 @@ def smollm2(setting: Setting) -> Iterator[Result]:
 
 
 def smollm2_360m(setting: Setting) -> Iterator[Result]:
-    return _real(setting, _SMOLLM2_360M, [8000], _AUTO | _EVERY_KEY)
+    smaller_k: Patches = {f"auto, k={k}": {"pattern": "auto", "top_k": k} for k in (1024, 512, 256)}
+    return _real(setting, _SMOLLM2_360M, [8000], _AUTO | smaller_k | _EVERY_KEY)
 
 
 def granite(setting: Setting) -> Iterator[Result]:
@@ -89,7 +90,8 @@ def _compare(
     patches = {OURS: {"pattern": pattern, "top_k": top_k}} | others
     models, caches = {STOCK: stock, f"{STOCK}, {other}": copy.deepcopy(stock).to(getattr(torch, other))}, {}
     for (name, arguments), suffix in itertools.product(patches.items(), ("", f", {other}")):
-        models[name + suffix] = copy.deepcopy(models[STOCK + suffix])
+        source = models[STOCK + suffix]
+        models[name + suffix] = copy.deepcopy(source, memo={id(weight): weight for weight in source.parameters()})
         patch(models[name + suffix], **arguments)
 
     def read(name: str, tokens: Tensor) -> None:
