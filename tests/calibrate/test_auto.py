@@ -41,8 +41,8 @@ def profiles(tmp_path, monkeypatch):
 def test_it_profiles_once_for_a_models_weights(folder, profiles, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(auto, "DENSE_KEEP", 2 / 6)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=fastest_dtype(torch.device("cpu")))  # as the commands do
-    assert repr(patch(model, "auto")) == f"<Patch with pattern FSSFSS and top_k={auto.DENSE_TOP_K}>"
-    assert repr(patch(model, " Auto", top_k=100, sink_tokens=1)) == "<Patch with pattern FSSFSS and top_k=100>"
+    assert repr(patch(model, "auto")) == "<Patch with pattern FSSFSS and top_k=2048>"
+    assert repr(patch(model, " Auto", top_k=400, local_tokens=300)) == "<Patch with pattern FSSFSS and top_k=400>"
     for command in (["generate", "--max-new-tokens=1"], ["pattern"]):
         assert main([*command, str(folder), "--pattern=auto", "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["pattern"] == "FSSFSS"

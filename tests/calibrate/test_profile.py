@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from indexcache.attention.hooks import Hook
 from indexcache.calibrate.calibration_model import CalibrationModel
 from indexcache.calibrate.ranks import Ranks
 from indexcache.calibrate.search import profile
+from indexcache.calibrate.search.evaluator import PatternEvaluator
 from indexcache.checkpoint.store import Store
 from indexcache.hf.installation import installation_of
 
@@ -149,6 +151,17 @@ def test_the_greedy_method_refines_a_profile_and_never_ends_above_it(tmp_path):
     assert search(model, [IDS], 1 / 6, save=path).path[:5] == SearchResult.load(path).path[:5] == refined.path
     with pytest.raises(ValueError, match="other method"):
         search(model, [IDS], method="profile", save=path)
+
+
+def test_a_greedy_search_that_is_stopped_at_once_leaves_the_file_as_it_was(tmp_path, monkeypatch):
+    model, path = tiny.make_model("llama"), tmp_path / "search.json"
+    monkeypatch.setattr(PatternEvaluator, "losses", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        search(model, [IDS], top_k=8, save=path)
+    profiled = search(model, [IDS], method="profile", top_k=8, save=path)
+    with pytest.raises(KeyboardInterrupt):
+        search(model, [IDS], top_k=8, save=path)
+    assert SearchResult.load(path).path == profiled.path
 
 
 def test_bad_arguments_and_weights():

@@ -98,6 +98,8 @@ def test_eval_fails_beyond_a_threshold_and_warns_beyond_the_models_limit(cli, so
     assert (status, "FAILED: 3 answers are under 80% of the unpatched model's 4" in out) == (1, True)
     marks[None] = [False] * 4
     assert cli.run(*command, 0.8)[0] == 1
+    assert "FAILED: no question was asked" in cli.run(*command, 0.8, "--context", 16)[1]
+    assert "--lengths has 16, where every key is selected" in cli.run(*command, 0.8, "--lengths", 16)[2]
 
 
 def test_generate_streams_what_transformers_generates(cli, source, monkeypatch, capsys):

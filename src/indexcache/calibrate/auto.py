@@ -15,6 +15,7 @@ from indexcache.calibrate.sweep.run import DEFAULT_MEMORY
 from indexcache.checkpoint.pretrained import load_tokenizer
 from indexcache.families.base_family import Family
 from indexcache.files import cache_folder
+from indexcache.hf.installation import existing_installation
 from indexcache.hf.layout import find_layout
 from indexcache.hf.patch_options import checked_options
 from indexcache.pattern import Pattern
@@ -31,6 +32,7 @@ DSA_KEEP = 1 / 4
 _PROFILE_TOP_K = 192
 _TOKENS_PER_KEY = 12  # in the sample, for each that a query selects
 _MIN_TOKENS = 1024  # which have room for the codes
+_MAX_TOKENS = 1 << 16  # which the built-in text can fill
 _FOLDER = "profiles-v1"
 
 
@@ -79,7 +81,7 @@ def _for_profile(model: nn.Module, top_k: int | None, backend: str | None) -> Ca
     if layout.family.is_dense:
         wanted = top_k or layout.family.config_top_k(layout.config) or DENSE_TOP_K
         top_k = min(wanted, _PROFILE_TOP_K, context_limit(layout.config) // 4)
-    calibrated = CalibrationModel(model, top_k)
+    calibrated = CalibrationModel(model, None if existing_installation(layout) else top_k)
     calibrated.options = checked_options(layout, backend, top_k=top_k)
     return calibrated
 
@@ -96,6 +98,6 @@ def _own_tokenizer(model: CalibrationModel) -> Tokenizer:
 
 def _sample(model: CalibrationModel, tokenizer: Tokenizer) -> retrieval.Sample:
     wanted = _TOKENS_PER_KEY * model.family.top_k_tokens(model.config, model.top_k)
-    length = min(max(wanted, _MIN_TOKENS), context_limit(model.config))
+    length = min(max(wanted, _MIN_TOKENS), _MAX_TOKENS, context_limit(model.config))
     text = data.windows(sample_text(), tokenizer, length, count=1)[0]
     return retrieval.hide_codes(text, tokenizer, retrieval.CODES_PER_SAMPLE, seed="profile")

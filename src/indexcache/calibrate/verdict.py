@@ -47,7 +47,9 @@ def on_standing(standing: Standing, baseline: str) -> str:
     if standing["is_reached"] is not None:
         return f"{changes}, so it finds {'at least' if standing['is_reached'] else 'under'} {aim}."
     more = standing["more_questions"]
-    remedy = "It is too close to that to tell" if more is None else f"About {more:,} more questions would settle it"
+    remedy = "It is too close to that to tell"
+    if more is not None:
+        remedy = f"Settling it would take about {more:,} more questions in all, if they went as these did"
     return f"{changes}, which leaves in doubt whether it finds {aim}. {remedy}."
 
 

@@ -140,6 +140,10 @@ def _context_and_lengths(arguments: argparse.Namespace, described: models.Descri
                 f"--lengths has {lengths[-1]:,}, but for this model the test takes at most {most:,} tokens"
             )
         described.warn_if_too_long("--lengths", lengths[-1])
+        if lengths[0] <= described.dense_length:
+            warnings.warn(
+                f"--lengths has {lengths[0]:,}, where every key is selected and nothing can be lost", stacklevel=1
+            )
     described.warn_if_too_long("--context", context)
     return context, lengths
 
@@ -151,7 +155,9 @@ def _failures(arguments: argparse.Namespace, report: dict[str, Any]) -> list[str
         failures.append(f"the added loss is {added:.4f}, which is above {arguments.max_added_loss}")
     if (share := arguments.min_answers) is not None:
         found, name = (report["retrieval"] or {}).get("found", {}), report["baseline"]["name"]
-        if not found.get("baseline"):
+        if not found:
+            failures.append("no question was asked, so --min-answers cannot be checked; give --lengths above k")
+        elif not found["baseline"]:
             failures.append(f"the {name} model found no answers, so --min-answers cannot be checked")
         elif found["patched"] < share * found["baseline"]:
             failures.append(

@@ -66,8 +66,8 @@ def configure(parser: argparse.ArgumentParser, with_pattern: bool = True) -> Non
         "--top-k",
         metavar="K",
         type=options.at_least(1),
-        help="keys that a query attends to, in place of the config's. A dense model needs it or "
-        "--pattern auto, and is then approximated",
+        help="keys that a query attends to, in place of the config's. A dense model needs it unless the "
+        "pattern brings its own, and is then approximated",
     )
     options.add_dtype(parser)
     parser.add_argument("--int8", action="store_true", help="score in the exact int8 mode")

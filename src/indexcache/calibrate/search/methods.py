@@ -127,7 +127,6 @@ class Search:
             if self._path is not None:
                 result.save(self._path)
 
-        save()
         with model.eval_mode():
             if result.method == "greedy":
                 evaluator = PatternEvaluator(model, self._samples, self._ranks, self._memory, self._answers)
@@ -137,7 +136,7 @@ class Search:
                 best = profile.best_patterns(table, result.identity["start"], result.identity["pinned"])
                 result.path = [(Pattern(letters), cost) for letters, cost in best]
                 result.layer_passes = profile.PASSES * model.depth
-                save()
+        save()
         return result
 
 
