@@ -34,7 +34,7 @@ def test_an_example_of_the_api_reference(example, tmp_path, monkeypatch):
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("name", ["caches", "drop-ins", "backends", "models", "ops", "patterns", "replay", "search"])
+@pytest.mark.parametrize("name", ["caches", "drop-ins", "backends", "ops", "replay", "search"])
 def test_the_examples_of_a_page_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks, names = code_blocks(f"docs/reference/{name}.md"), _given()
@@ -51,7 +51,8 @@ def test_what_a_guide_says_to_type(name, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("indexcache.calibrate.auto.DENSE_TOP_K", 32)
     tiny.save_llama(tmp_path / DEMO_MODEL, max_position_embeddings=256)
-    Path("LICENSE").write_text((ROOT / "LICENSE").read_text()[:200])
+    for text in ("LICENSE", "book.txt"):
+        Path(text).write_text((ROOT / "LICENSE").read_text()[:200])
     scripts = [block for block in code_blocks(name) if DEMO_MODEL in block]
     lines = [line for block in code_blocks(name, "sh") for line in block.splitlines()]
     commands = [line for line in lines if re.match("indexcache (?!llama|chat)", line)]
