@@ -146,7 +146,7 @@ def test_the_questions_that_are_said_to_settle_a_doubt_do():
         None,
         True,
     )
-    assert f"About {doubt['more_questions']} more" in verdict.on_standing(doubt, "dense")
+    assert f"about {doubt['more_questions']} more" in verdict.on_standing(doubt, "dense")
     assert standing(20, 20, 0)["is_reached"] is False
     assert standing(19, 1, 0)["more_questions"] is None  # exactly 95%
 
