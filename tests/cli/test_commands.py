@@ -142,7 +142,7 @@ def test_demo_converts_once_and_runs_the_native_kernels(cli, source, tmp_path, m
     monkeypatch.delattr("indexcache.convert._write")
     native_calls.clear()
     assert cli.json(*command)["model"] == report["model"]
-    assert native_calls.count("pooled_scores") == (2 + 1) * (1 + 16)  # prompts and next tokens, but no second profile
+    assert native_calls.count("pooled_scores") == (2 + 2) * (1 + 16)  # prompts and next tokens, but no second profile
 
 
 def test_bench(cli, tmp_path):
