@@ -99,6 +99,7 @@ CONFIGS = {
         "torch_dtype": "bfloat16",
     },
 }
+LARGEST_INT8_CODE = 127
 _NEVER_QUANTISED = re.compile(r"embed|head\.|\.gate\.|weights_proj|eh_proj|compressor\.")
 NVIDIA_SCHEMES = ["modelopt-file", "modelopt", "modelopt-mixed", "fp8+nvfp4"]
 # What the mixed miniature makes of each module whose name holds the key. The first that matches counts.
@@ -364,8 +365,8 @@ def _quantise(weight, scheme, block, is_expert):
         codes = (weight / (factors := _spread(scales, weight, block, block))).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {"weight": codes, "weight_scale_inv" if scheme == "fp8" else "scale": scales}, codes.float() * factors
     if scheme == "w8a8":
-        scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
-        codes = (weight / scales).round().clamp(-128, 127).to(torch.int8)
+        scales = (weight.abs().amax(1, keepdim=True) / LARGEST_INT8_CODE).bfloat16()
+        codes = (weight / scales).round().clamp(-LARGEST_INT8_CODE - 1, LARGEST_INT8_CODE).to(torch.int8)
         return {"weight": codes, "weight_scale": scales, "input_scale": torch.ones(1)}, codes * scales.float()
     if scheme == "nvfp4":
         overall = 448 * 6 / weight.abs().max()

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -73,6 +74,7 @@ def ran(tmp_path_factory):
     return SimpleNamespace(results=jobs.run(folder, todo), stored=stored, twins=twins)
 
 
+@mock.patch("published.LARGEST_INT8_CODE", 63)  # without VNNI, vLLM's sums of two products saturate at 16 bits
 def _dynamic_w8a8(folder):
     """With no experts, and rows in blocks of 32 for AMX, so that vLLM has kernels for all of it on any CPU."""
     stored, twin = served.miniature(folder, "v3.2", "w8a8", first_k_dense_replace=5, index_topk=99, qk_nope_head_dim=24)

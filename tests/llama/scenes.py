@@ -111,6 +111,20 @@ def errors(ours, stock):
     return np.linalg.norm(ours - stock, axis=1) / np.linalg.norm(stock, axis=1)
 
 
+def assert_same_but_for_ties(ours_and_stock, usual_error=1e-4):
+    """Every row must agree on one of four prompts, whose logits `ours_and_stock` gives from a seed.
+
+    After a first layer, rounding swaps two keys whose scores all but tie in about one prompt of fifteen, and later rows
+    inherit the change. Which prompts those are depends on the CPU.
+    """
+    for seed in range(4):
+        rows = errors(*ours_and_stock(seed))
+        if rows.max() < 1e-3:
+            break
+    assert rows.max() < 1e-3
+    assert np.quantile(rows, 0.8) < usual_error
+
+
 if __name__ == "__main__":
     path, cache = Path(sys.argv[1]), sys.argv[2]
     assert all(np.isfinite(play(scene, path, cache)).all() for scene in scenes_for(path.stem))

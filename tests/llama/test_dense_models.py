@@ -1,5 +1,6 @@
 """Dense models in real llama.cpp, against stock up to k, and against patched transformers beyond it."""
 
+import copy
 import functools
 
 import numpy as np
@@ -16,7 +17,7 @@ llama = pytest.importorskip("llama_cpp")
 from indexcache.bench.models import converted_gguf  # noqa: E402
 from indexcache.bench.models.llama_context import GgufContext, op_of  # noqa: E402
 from llama import scenes  # noqa: E402
-from llama.scenes import errors, play, tokens  # noqa: E402
+from llama.scenes import assert_same_but_for_ties, errors, play, tokens  # noqa: E402
 
 TEXT = tokens(300)
 
@@ -44,17 +45,20 @@ def test_beyond_k_they_are_those_of_patched_transformers(tmp_path, family):
     config.initializer_range = 0.1
     source = transformers.AutoModelForCausalLM.from_config(config).eval()
     path = converted_gguf.write(tmp_path / "model.gguf", source, quantized=False)
-    with patch("FSS", top_k=32) as handle:
-        ours = play(lambda x: [x.decode(TEXT[:280], logits=280), *(x.decode([token]) for token in TEXT[280:])], path)
-    assert handle.calls == {"select": 3 + 20, "sparse_attention": 3 * (3 + 20)}
+    patched = copy.deepcopy(source)
+    indexcache.patch(patched, "FSS", top_k=32)
 
-    with torch.no_grad():
-        dense = source(torch.tensor([TEXT])).logits[0].numpy()
-        indexcache.patch(source, "FSS", top_k=32)
-        sparse = source(torch.tensor([TEXT]), cache=Fp16Cache(config=config), use_cache=True).logits[0].numpy()
-    for rows in np.split(errors(ours, sparse), [128, 256, 280]):
-        assert np.quantile(rows, 0.8) < 1e-3  # rounding can swap keys whose scores all but tie
-    assert np.median(errors(ours, dense)) > 0.1
+    @torch.no_grad()
+    def ours_and_transformers(seed):
+        text = tokens(300, seed)
+        with patch("FSS", top_k=32) as handle:
+            ours = play(lambda x: [x.decode(text[:280], logits=280), *(x.decode([new]) for new in text[280:])], path)
+        assert handle.calls == {"select": 3 + 20, "sparse_attention": 3 * (3 + 20)}
+        assert np.median(errors(ours, source(torch.tensor([text])).logits[0].numpy())) > 0.1
+        sparse = patched(torch.tensor([text]), cache=Fp16Cache(config=config), use_cache=True)
+        return ours, sparse.logits[0].numpy()
+
+    assert_same_but_for_ties(ours_and_transformers, usual_error=1e-3)
 
 
 def tidy(context):

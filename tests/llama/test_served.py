@@ -1,6 +1,7 @@
 """The plug-in inside real llama.cpp, against the same library without it."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,15 +17,16 @@ llama = pytest.importorskip("llama_cpp")
 
 from indexcache.bench.models.llama_context import GgufContext, op_of  # noqa: E402
 from llama import scenes  # noqa: E402
-from llama.scenes import errors, play, tokens  # noqa: E402
+from llama.scenes import assert_same_but_for_ties, errors, play, tokens  # noqa: E402
 
 # Stock rounds its queries to a bf16 or q8_0 cache's type. One wrong key of 16 moves a row by several hundredths.
 TOLERANCES = {"f16": 1e-4, "bf16": 1e-2, "q8_0": 1e-2}
 
 
-def short(context):
+def short(context, seed=0):
     """Two batches, and then single tokens."""
-    return [context.decode(tokens(148), logits=148), *(context.decode([token]) for token in tokens(10, 1))]
+    text = tokens(158, seed)
+    return [context.decode(text[:148], logits=148), *(context.decode([token]) for token in text[148:])]
 
 
 def assert_follows_stock(scene, path, cache="f16", **parameters):
@@ -33,12 +35,6 @@ def assert_follows_stock(scene, path, cache="f16", **parameters):
         ours = play(scene, path, cache, **parameters)
     assert min(handle.calls.values()) > 0
     assert errors(ours, stock).max() < TOLERANCES[cache]
-
-
-def assert_same_up_to_ties(ours, stock):
-    """After a first layer, rounding can swap two keys whose scores all but tie."""
-    for rows in np.split(errors(ours, stock), [128, 148]):
-        assert np.quantile(rows, 0.8) < TOLERANCES["f16"]
 
 
 def ggml(name, result):
@@ -86,12 +82,16 @@ def test_every_instruction_set(model, instruction_set):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_pattern_is_stock_with_copied_indices(model, architecture):
     path = model(architecture, 4)
-    own, shared = play(short, path), play(short, path, cb_eval=sharing("FSFS"))
-    with patch("fs fs") as handle:
-        ours = play(short, path)
-    assert_same_up_to_ties(ours, shared)
-    assert np.median(errors(ours, own)) > 30 * TOLERANCES["f16"]
-    assert 0 < 2 * handle.calls["select"] <= handle.calls["sparse_attention"]
+
+    def ours_and_stock(seed):
+        scene = partial(short, seed=seed)
+        with patch("fs fs") as handle:
+            ours = play(scene, path)
+        assert 0 < 2 * handle.calls["select"] <= handle.calls["sparse_attention"]
+        assert np.median(errors(ours, play(scene, path))) > 30 * TOLERANCES["f16"]
+        return ours, play(scene, path, cb_eval=sharing("FSFS"))
+
+    assert_same_but_for_ties(ours_and_stock)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -122,13 +122,18 @@ def test_a_frequency_and_a_search_give_their_letters(model, tmp_path):
     assert not np.array_equal(logits("FFSS"), expected)
 
 
-def test_a_file_that_shares_is_served_and_can_share_more(tmp_path):
+@pytest.mark.parametrize(("pattern", "letters"), [(None, "FSFS"), ("FSSS", "FSSS")])
+def test_a_file_that_shares_is_served_and_can_share_more(tmp_path, pattern, letters):
     paths = {x: ggufs.write(tmp_path / f"{x}.gguf", "glm-dsa", 4, ggufs.with_types(x)) for x in ("FSFS", "FSSS")}
-    stock = {letters: play(short, path) for letters, path in paths.items()}
-    for pattern, letters in ((None, "FSFS"), ("FSSS", "FSSS")):
+
+    def ours_and_stock(seed):
+        scene = partial(short, seed=seed)
         with patch(pattern) as handle:
-            assert_same_up_to_ties(play(short, paths["FSFS"]), stock[letters])
+            ours = play(scene, paths["FSFS"])
         assert handle.calls == {"select": 12 * letters.count("F"), "sparse_attention": 12 * 4}
+        return ours, play(scene, paths[letters])
+
+    assert_same_but_for_ties(ours_and_stock)
 
 
 def test_glm_5_2_shares_with_no_key_in_its_file(tmp_path, capfd):
@@ -159,10 +164,15 @@ def test_top_k_is_that_of_another_file(model, tmp_path, architecture, top_k):
 def test_a_graph_that_a_callback_cuts_is_still_right(model, architecture, stops):
     """The scheduler cuts graphs in the same way between devices."""
     cut = llama.ggml_backend_sched_eval_callback(lambda node, is_asking, _: op_of(node) in stops)
-    stock = play(short, model(architecture, 2))
-    with patch() as handle:
-        assert_same_up_to_ties(play(short, model(architecture, 2), cb_eval=cut), stock)
-    assert handle.calls["sparse_attention"] or stops != ("MUL_MAT",)
+
+    def ours_and_stock(seed):
+        scene = partial(short, seed=seed)
+        with patch() as handle:
+            ours = play(scene, model(architecture, 2), cb_eval=cut)
+        assert handle.calls["sparse_attention"] or stops != ("MUL_MAT",)
+        return ours, play(scene, model(architecture, 2))
+
+    assert_same_but_for_ties(ours_and_stock)
 
 
 def test_only_contexts_made_under_a_handle_are_served_and_only_until_it_is_removed(model):
