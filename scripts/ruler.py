@@ -11,6 +11,7 @@ from lm_eval.tasks import TaskManager
 from transformers import AutoModelForCausalLM
 
 import indexcache
+from indexcache.calibrate.intervals import standard_error
 
 TASKS = ["niah_single_1", "niah_multikey_2", "niah_multikey_3", "ruler_vt", "ruler_cwe", "ruler_fwe"]
 
@@ -21,7 +22,7 @@ def print_table(scores: dict[str, list[tuple[float, float]]]) -> None:
         dense, patched = map(statistics.mean, zip(*pairs, strict=True))
         print(f"{name:16} {len(pairs):4} samples: dense {dense:5.1f}, patched {patched:5.1f}")
     changes = [patched - dense for dense, patched in every_pair]
-    margin = 1.96 * statistics.stdev(changes) / len(changes) ** 0.5
+    margin = 1.96 * standard_error(*zip(*every_pair, strict=True))
     lower, higher = sum(change < 0 for change in changes), sum(change > 0 for change in changes)
     print(f"change {statistics.mean(changes):+.1f} ± {margin:.1f}; {lower} lower, {higher} higher\n", flush=True)
 

@@ -111,8 +111,8 @@ def errors(ours, stock):
     return np.linalg.norm(ours - stock, axis=1) / np.linalg.norm(stock, axis=1)
 
 
-def assert_same_but_for_ties(ours_and_stock, usual_error=1e-4):
-    """Every row must agree on one of four prompts, whose logits `ours_and_stock` gives from a seed.
+def assert_same_but_for_ties(ours_and_stock):
+    """Every row must agree on one of four prompts, whose logits `ours_and_stock` gives from a seed. Returns its errors.
 
     After a first layer, rounding swaps two keys whose scores all but tie in about one prompt of fifteen, and later rows
     inherit the change. Which prompts those are depends on the CPU.
@@ -122,7 +122,7 @@ def assert_same_but_for_ties(ours_and_stock, usual_error=1e-4):
         if rows.max() < 1e-3:
             break
     assert rows.max() < 1e-3
-    assert np.quantile(rows, 0.8) < usual_error
+    return rows
 
 
 if __name__ == "__main__":

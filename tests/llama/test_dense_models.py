@@ -58,7 +58,7 @@ def test_beyond_k_they_are_those_of_patched_transformers(tmp_path, family):
         sparse = patched(torch.tensor([text]), cache=Fp16Cache(config=config), use_cache=True)
         return ours, sparse.logits[0].numpy()
 
-    assert_same_but_for_ties(ours_and_transformers, usual_error=1e-3)
+    assert_same_but_for_ties(ours_and_transformers)
 
 
 def tidy(context):

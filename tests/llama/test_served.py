@@ -37,6 +37,12 @@ def assert_follows_stock(scene, path, cache="f16", **parameters):
     assert errors(ours, stock).max() < TOLERANCES[cache]
 
 
+def assert_short_follows_stock(ours_and_stock):
+    """Each batch of `short`, and its single tokens, must also meet the cache's tolerance in most rows."""
+    for rows in np.split(assert_same_but_for_ties(ours_and_stock), [128, 148]):
+        assert np.quantile(rows, 0.8) < TOLERANCES["f16"]
+
+
 def ggml(name, result):
     return ctypes.CFUNCTYPE(result, ctypes.c_void_p)((f"ggml_{name}", llama.llama_cpp._lib))
 
@@ -91,7 +97,7 @@ def test_a_pattern_is_stock_with_copied_indices(model, architecture):
         assert np.median(errors(ours, play(scene, path))) > 30 * TOLERANCES["f16"]
         return ours, play(scene, path, cb_eval=sharing("FSFS"))
 
-    assert_same_but_for_ties(ours_and_stock)
+    assert_short_follows_stock(ours_and_stock)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -133,7 +139,7 @@ def test_a_file_that_shares_is_served_and_can_share_more(tmp_path, pattern, lett
         assert handle.calls == {"select": 12 * letters.count("F"), "sparse_attention": 12 * 4}
         return ours, play(scene, paths[letters])
 
-    assert_same_but_for_ties(ours_and_stock)
+    assert_short_follows_stock(ours_and_stock)
 
 
 def test_glm_5_2_shares_with_no_key_in_its_file(tmp_path, capfd):
@@ -172,7 +178,7 @@ def test_a_graph_that_a_callback_cuts_is_still_right(model, architecture, stops)
         assert handle.calls["sparse_attention"] or stops != ("MUL_MAT",)
         return ours, play(scene, model(architecture, 2))
 
-    assert_same_but_for_ties(ours_and_stock)
+    assert_short_follows_stock(ours_and_stock)
 
 
 def test_only_contexts_made_under_a_handle_are_served_and_only_until_it_is_removed(model):
