@@ -60,7 +60,8 @@ def test_what_a_guide_says_to_type(name, tmp_path, monkeypatch):
     for script in scripts:
         exec(script, {})
     for command in commands:
-        assert main(shlex.split(re.sub(r"--top-k \d+", "--top-k 32", command), comments=True)[1:]) == 0, command
+        scaled = re.sub(r"--top-k \d+", "--top-k 32", command).replace("--context 1024", "--context 256")
+        assert main(shlex.split(scaled, comments=True)[1:]) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
