@@ -60,7 +60,7 @@ def test_what_a_guide_says_to_type(name, tmp_path, monkeypatch):
     for script in scripts:
         exec(script, {})
     for command in commands:
-        scaled = re.sub(r"--top-k \d+", "--top-k 32", command).replace("--context 1024", "--context 256")
+        scaled = re.sub(r"--top-k \d+", "--top-k 32", re.sub(r"--context \d+", "--context 256", command))
         assert main(shlex.split(scaled, comments=True)[1:]) == 0, command
 
 
