@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,18 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 INSTRUCTION_SETS = list(native.library().instruction_sets)  # tests/native runs the others in emulation
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Gives a `fresh_heap` test its own process.
+
+    Temporaries spread over the holes that earlier tests left in the heap, which can double the resident memory.
+    """
+    if not pyfuncitem.get_closest_marker("fresh_heap") or "HAS_FRESH_HEAP" in os.environ:
+        return None
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "fresh_heap", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    subprocess.run(command, cwd=pyfuncitem.config.rootpath, env={**os.environ, "HAS_FRESH_HEAP": "1"}, check=True)
+    return True
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -209,6 +209,7 @@ def test_stock_transformers_loads_the_result(family, tmp_path):
     tiny.assert_close(loaded(BATCHES[0]).logits, model(BATCHES[0]).logits)
 
 
+@pytest.mark.fresh_heap
 def test_memory_is_linear_in_the_length():
     """One [T,T] matrix of floats or indices would take 256 MiB."""
     model = tiny.make_model("glm_moe_dsa", num_hidden_layers=2, mlp_layer_types=["dense"] * 2, index_n_heads=2)

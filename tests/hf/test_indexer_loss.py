@@ -276,11 +276,13 @@ def test_what_cannot_be_trained_is_refused():
 
 
 @pytest.mark.parametrize("warmup", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["sparse", "dense"])
+@pytest.mark.fresh_heap
 def test_no_matrix_of_floats_for_all_pairs_of_tokens_is_made(warmup):
     """One [T,T] matrix of floats or indices would take 256 MiB."""
     sizes = {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2, "index_n_heads": 2}
     model = tiny.make_model("glm_moe_dsa", **sizes).train()
     patch(model, "FS", indexer_loss=1.0, indexer_warmup=warmup)
+    step(model)  # the first one imports modules
     with peak_memory() as peak:
         step(model, tiny.make_tokens(1, 8192))
     assert peak.bytes < 200 << 20

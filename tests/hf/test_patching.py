@@ -212,6 +212,7 @@ def test_what_sparse_attention_lacks_is_refused():
 @torch.no_grad()
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "qwen4_moe", "kolibri1_1", "minimax_m3_vl", "llama"])
 @pytest.mark.slow
+@pytest.mark.fresh_heap
 def test_memory_grows_linearly(family):
     """One byte for each pair of 40,000 tokens would be 1.5 GiB."""
     rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
